@@ -1,0 +1,55 @@
+//! Contexts: what the program was doing when it allocated a block.
+//!
+//! The contexts of a program form a tree. A path from the root reads like a traceback: Python
+//! frames from the outermost in, then the operator. A block names one node.
+
+use serde::{Deserialize, Serialize};
+
+/// A program has at most this many contexts, and as many names.
+pub const MAX_CONTEXTS: u32 = 1 << 21;
+
+/// A longer name keeps only its end, which is the telling part of a path.
+pub const MAX_NAME_BYTES: usize = 1024;
+
+/// A node of the tree. Ids count up from 1 in the order of definition.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+pub struct ContextId(pub u32);
+
+impl ContextId {
+    /// No Python frame and no operator.
+    pub const ROOT: Self = Self(0);
+}
+
+/// A string of bytes that need not be UTF-8. Ids count up from 0 in the order of definition.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct NameId(pub u32);
+
+/// A Python function.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Function {
+    pub file: NameId,
+    pub name: NameId,
+    /// With its class in front. Python 3.10 has only the plain name.
+    pub qualified_name: NameId,
+}
+
+/// What a node adds to its parent. The order is part of the file format: add at the end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Label {
+    /// A Python frame. Line 0 is an instruction that belongs to no line.
+    Frame { function: Function, line: u32 },
+    /// The torch operator that Python called, not those it is built from.
+    Operator(NameId),
+    /// A tensor allocator took the block, so its bytes appear again in the inner pool.
+    Backing,
+    /// Stands for the outer frames of a stack that was too deep to keep whole.
+    FramesLeftOut,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Context {
+    pub parent: ContextId,
+    pub label: Label,
+}

@@ -1,0 +1,81 @@
+//! Events: what a hook saw.
+//!
+//! A release is recorded before the real call and an allocation after it. Otherwise another
+//! thread could be given an address while our books still show it as taken.
+
+use serde::{Deserialize, Serialize};
+
+use crate::context::{Context, ContextId};
+use crate::pool::{Pool, PoolKind};
+
+/// Tells a thread from the other live threads of its process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ThreadToken(pub u64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Event<'a> {
+    Allocate {
+        pool: Pool,
+        address: u64,
+        size: u64,
+        context: ContextId,
+    },
+    /// Ends the block that starts at `address`, on whichever device it lies.
+    Release {
+        kind: PoolKind,
+        address: u64,
+    },
+    /// A release that the thread can still undo, for a call that may fail (`realloc`).
+    Lift {
+        kind: PoolKind,
+        address: u64,
+        thread: ThreadToken,
+    },
+    /// Lifts all that lies in a range of addresses, cutting the blocks at its edges.
+    LiftRange {
+        kind: PoolKind,
+        address: u64,
+        size: u64,
+        thread: ThreadToken,
+    },
+    /// Undoes the thread's latest lift.
+    Restore {
+        thread: ThreadToken,
+    },
+    /// An allocation that counts only if the thread's latest lift took something: `mremap`
+    /// cannot tell whether it moved an anonymous mapping or a file's.
+    Reallocate {
+        pool: Pool,
+        address: u64,
+        size: u64,
+        context: ContextId,
+        thread: ThreadToken,
+    },
+    /// Defines the next `NameId`.
+    Name(&'a [u8]),
+    /// Defines the next `ContextId`.
+    Context(Context),
+    /// An optimizer finished a step.
+    Step,
+    /// The script is over and the interpreter is about to tear itself down.
+    ScriptEnd,
+    Blind(BlindSpot),
+}
+
+/// Something that the shim could not see in a program. The order is part of the file format.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum BlindSpot {
+    /// A Python whose layout is unknown or failed its check: no stacks.
+    UnknownPython,
+    /// A torch without the operator callback that we know: no operators, no steps.
+    UnknownTorch,
+    /// Another allocator comes before the shim: no heap.
+    ForeignMalloc,
+    /// The table of contexts is full: new stacks are not told apart.
+    ContextsFull,
+}
+
+impl BlindSpot {
+    pub const ALL: [Self; 4] =
+        [Self::UnknownPython, Self::UnknownTorch, Self::ForeignMalloc, Self::ContextsFull];
+}

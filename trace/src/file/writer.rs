@@ -1,0 +1,57 @@
+//! Appends records to a trace.
+
+use std::io::{self, Write};
+
+use super::{MAGIC, VERSION, frames};
+use crate::record::Record;
+
+/// A frame is closed once it holds this much: enough to compress, little to lose.
+const FRAME_BYTES: usize = 32 << 10;
+
+pub struct Writer<W> {
+    output: W,
+    length: u64,
+    records: Vec<u8>,
+    frames: Vec<u8>,
+}
+
+impl<W: Write> Writer<W> {
+    /// Starts a trace. Nothing is written before the first [`Self::append`].
+    pub fn create(output: W) -> Self {
+        let preamble = [&MAGIC[..], &VERSION.to_le_bytes()].concat();
+        Self { frames: preamble, ..Self::resume(output, 0) }
+    }
+
+    /// Goes on with a trace of `length` bytes, at whose end `output` stands.
+    pub fn resume(output: W, length: u64) -> Self {
+        Self { output, length, records: Vec::new(), frames: Vec::new() }
+    }
+
+    /// Writes `records`, and returns the length of the trace.
+    pub fn append(&mut self, records: &[Record]) -> io::Result<u64> {
+        for record in records {
+            let start = self.records.len();
+            self.records.extend([0; 4]);
+            postcard::to_io(record, &mut self.records).map_err(io::Error::other)?;
+            let length = (self.records.len() - start - 4) as u32;
+            self.records[start..][..4].copy_from_slice(&length.to_le_bytes());
+            // Even the shortest stump of a trace should say what was run.
+            if self.records.len() >= FRAME_BYTES || matches!(record, Record::Program(_)) {
+                self.close_frame()?;
+            }
+        }
+        self.close_frame()?;
+        self.output.write_all(&self.frames)?;
+        self.length += self.frames.len() as u64;
+        self.frames.clear();
+        Ok(self.length)
+    }
+
+    fn close_frame(&mut self) -> io::Result<()> {
+        if !self.records.is_empty() {
+            frames::write(&mut self.frames, &lz4_flex::compress_prepend_size(&self.records))?;
+            self.records.clear();
+        }
+        Ok(())
+    }
+}

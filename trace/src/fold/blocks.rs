@@ -1,0 +1,138 @@
+//! The live blocks of a program, by address.
+//!
+//! Blocks born since the last checkpoint wait in a small table of their own, which stays in the
+//! cache and is where most of them die. Only the survivors reach the large table, and only they
+//! are reported as changes.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Map;
+use crate::context::ContextId;
+use crate::pool::{Pool, PoolKind};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Block {
+    pub size: u64,
+    pub context: ContextId,
+    pub pool: Pool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum BlockChange {
+    Born(u64, Block),
+    Died(PoolKind, u64),
+}
+
+#[derive(Default)]
+struct Table {
+    young: Map<u64, Block>,
+    old: Map<u64, Block>,
+    /// Used in place of the other two where blocks can be cut.
+    ranges: BTreeMap<u64, Block>,
+}
+
+/// A table per kind of pool: a tensor has the address of the heap block that it lies in, while
+/// the devices of a process share one address space.
+#[derive(Default)]
+pub struct Blocks {
+    tables: [Table; PoolKind::ALL.len()],
+    changes: Vec<BlockChange>,
+}
+
+impl Blocks {
+    /// Whether parts of this kind's blocks can be released.
+    #[inline]
+    pub fn has_ranges(kind: PoolKind) -> bool {
+        kind == PoolKind::Mmap
+    }
+
+    /// Returns the block that had this address, if it is young. An old one turns up at the next
+    /// checkpoint.
+    #[inline(always)]
+    pub fn insert(&mut self, address: u64, block: Block) -> Option<Block> {
+        let table = &mut self.tables[block.pool.kind as usize];
+        if Self::has_ranges(block.pool.kind) {
+            self.changes.push(BlockChange::Born(address, block));
+            return table.ranges.insert(address, block);
+        }
+        table.young.insert(address, block)
+    }
+
+    #[inline(always)]
+    pub fn remove(&mut self, kind: PoolKind, address: u64) -> Option<Block> {
+        let table = &mut self.tables[kind as usize];
+        if let Some(block) = table.young.remove(&address) {
+            return Some(block);
+        }
+        let block = table.old.remove(&address).or_else(|| table.ranges.remove(&address))?;
+        self.changes.push(BlockChange::Died(kind, address));
+        Some(block)
+    }
+
+    /// Removes one block that has bytes in `start..end`.
+    pub fn remove_overlapping(
+        &mut self,
+        kind: PoolKind,
+        start: u64,
+        end: u64,
+    ) -> Option<(u64, Block)> {
+        let (&address, block) = self.tables[kind as usize].ranges.range(..end).next_back()?;
+        if start >= end || address.saturating_add(block.size) <= start {
+            return None;
+        }
+        Some((address, self.remove(kind, address)?))
+    }
+
+    /// Moves the changes since the last checkpoint to `changes`. Returns the old blocks whose
+    /// address a young one has taken: their release was missed.
+    pub fn checkpoint(&mut self, changes: &mut Vec<BlockChange>) -> Vec<Block> {
+        changes.append(&mut self.changes);
+        let mut stale = Vec::new();
+        for table in &mut self.tables {
+            let survivors = table.young.len();
+            for (address, block) in table.young.drain() {
+                changes.push(BlockChange::Born(address, block));
+                stale.extend(table.old.insert(address, block));
+            }
+            // After a burst, get back into the cache.
+            if table.young.capacity() > 16 * survivors.max(2048) {
+                table.young.shrink_to(4 * survivors);
+            }
+        }
+        stale
+    }
+
+    /// Brings a copy up to date with a change that [`Self::checkpoint`] reported.
+    pub fn replay(&mut self, change: BlockChange) {
+        match change {
+            BlockChange::Born(address, block) => {
+                let table = &mut self.tables[block.pool.kind as usize];
+                if Self::has_ranges(block.pool.kind) {
+                    table.ranges.insert(address, block);
+                } else {
+                    table.old.insert(address, block);
+                }
+            }
+            BlockChange::Died(kind, address) => {
+                let table = &mut self.tables[kind as usize];
+                table.old.remove(&address).or_else(|| table.ranges.remove(&address));
+            }
+        }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (u64, Block)> + '_ {
+        let tables = self.tables.iter();
+        let entries =
+            tables.flat_map(|table| table.young.iter().chain(&table.old).chain(&table.ranges));
+        entries.map(|(address, block)| (*address, *block))
+    }
+
+    pub fn count(&self) -> usize {
+        self.tables
+            .iter()
+            .map(|table| table.young.len() + table.old.len() + table.ranges.len())
+            .sum()
+    }
+}

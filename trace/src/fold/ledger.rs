@@ -1,0 +1,169 @@
+//! One pool's counters, by context.
+//!
+//! The contents of the peak cost O(1) an event. A new peak only raises the pool's peak number.
+//! A context that is touched under a number it has not seen first saves what it holds: nothing
+//! changed it since that peak, so that is what it held then.
+
+use crate::context::ContextId;
+use crate::pool::{Amount, Pool};
+use crate::record::{ContextChange, PoolChange};
+
+pub struct Ledger {
+    pool: Pool,
+    live: Amount,
+    peak_bytes: u64,
+    peak_number: u64,
+    /// By context: what it held when the interval began, and its place in `touched`.
+    accounts: Vec<Account>,
+    /// The contexts that had events in the open interval, close together for the cache's sake.
+    touched: Vec<Touched>,
+    allocated: Amount,
+    missed_releases: u64,
+    low_bytes: u64,
+    high_bytes: u64,
+    peak_ns: Option<u64>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Account {
+    opening: Amount,
+    /// Valid only while that entry of `touched` names this context.
+    place: u32,
+}
+
+struct Touched {
+    context: ContextId,
+    live: Amount,
+    floor: Amount,
+    at_peak: Amount,
+    peak_number: u64,
+}
+
+impl Ledger {
+    pub fn new(pool: Pool) -> Self {
+        Self {
+            pool,
+            live: Amount::ZERO,
+            peak_bytes: 0,
+            peak_number: 0,
+            accounts: Vec::new(),
+            touched: Vec::new(),
+            allocated: Amount::ZERO,
+            missed_releases: 0,
+            low_bytes: 0,
+            high_bytes: 0,
+            peak_ns: None,
+        }
+    }
+
+    #[inline]
+    pub fn pool(&self) -> Pool {
+        self.pool
+    }
+
+    pub fn inherit_peak(&mut self, bytes: u64) {
+        self.peak_bytes = bytes;
+    }
+
+    /// Counts a block that was already live when this ledger was opened.
+    pub fn inherit(&mut self, context: ContextId, size: u64) {
+        self.account(context).opening += Amount::block(size);
+        self.live += Amount::block(size);
+        (self.low_bytes, self.high_bytes) = (self.live.bytes, self.live.bytes);
+    }
+
+    #[inline(always)]
+    pub fn count_allocation(&mut self, size: u64) {
+        self.allocated += Amount::block(size);
+    }
+
+    #[inline(always)]
+    pub fn add(&mut self, context: ContextId, size: u64, now_ns: u64) {
+        self.touch(context).live += Amount::block(size);
+        self.live += Amount::block(size);
+        self.high_bytes = self.high_bytes.max(self.live.bytes);
+        if self.live.bytes > self.peak_bytes {
+            self.peak_bytes = self.live.bytes;
+            self.peak_number += 1;
+            self.peak_ns = Some(now_ns);
+        }
+    }
+
+    #[inline(always)]
+    pub fn remove(&mut self, context: ContextId, size: u64) {
+        self.trim(context, size, 0);
+    }
+
+    pub fn remove_missed(&mut self, context: ContextId, size: u64) {
+        self.missed_releases += 1;
+        self.remove(context, size);
+    }
+
+    /// Takes `bytes` out of a block, which leaves `remains` blocks in its place.
+    #[inline(always)]
+    pub fn trim(&mut self, context: ContextId, bytes: u64, remains: u64) {
+        let after =
+            |live: Amount| live - Amount::block(bytes) + Amount { bytes: 0, blocks: remains };
+        let touched = self.touch(context);
+        touched.live = after(touched.live);
+        touched.floor = touched.floor.floor(touched.live);
+        self.live = after(self.live);
+        self.low_bytes = self.low_bytes.min(self.live.bytes);
+    }
+
+    /// Ends the interval. `None` if the pool had no event in it.
+    pub fn close(&mut self) -> Option<PoolChange> {
+        if self.touched.is_empty() {
+            return None;
+        }
+        let mut contexts = Vec::new();
+        for touched in self.touched.drain(..) {
+            let Touched { context, live, floor, at_peak, peak_number } = touched;
+            let opening = std::mem::replace(&mut self.accounts[context.0 as usize].opening, live);
+            let dip = (floor != opening.floor(live)).then_some(floor);
+            let changed_since_peak = self.peak_ns.is_some() && peak_number == self.peak_number;
+            let at_peak = (changed_since_peak && at_peak != live).then_some(at_peak);
+            if live != opening || dip.is_some() || at_peak.is_some() {
+                contexts.push(ContextChange { context, live, dip, at_peak });
+            }
+        }
+        contexts.sort_unstable_by_key(|change| change.context);
+        Some(PoolChange {
+            pool: self.pool,
+            allocated: std::mem::take(&mut self.allocated),
+            missed_releases: std::mem::take(&mut self.missed_releases),
+            low_bytes: std::mem::replace(&mut self.low_bytes, self.live.bytes),
+            high_bytes: std::mem::replace(&mut self.high_bytes, self.live.bytes),
+            live: self.live,
+            peak_ns: self.peak_ns.take(),
+            contexts,
+        })
+    }
+
+    #[inline(always)]
+    fn account(&mut self, context: ContextId) -> &mut Account {
+        let index = context.0 as usize;
+        if index >= self.accounts.len() {
+            self.accounts.resize(index + 1, Account::default());
+        }
+        &mut self.accounts[index]
+    }
+
+    #[inline(always)]
+    fn touch(&mut self, context: ContextId) -> &mut Touched {
+        let peak_number = self.peak_number;
+        let Account { opening, place } = *self.account(context);
+        let mut place = place as usize;
+        if self.touched.get(place).is_none_or(|touched| touched.context != context) {
+            place = self.touched.len();
+            self.accounts[context.0 as usize].place = place as u32;
+            let (live, floor, at_peak) = (opening, opening, opening);
+            self.touched.push(Touched { context, live, floor, at_peak, peak_number });
+        }
+        let touched = &mut self.touched[place];
+        if touched.peak_number != peak_number {
+            (touched.at_peak, touched.peak_number) = (touched.live, peak_number);
+        }
+        touched
+    }
+}

@@ -1,0 +1,18 @@
+//! memshim's data, from a hook to a report. This crate knows neither hooks nor charts.
+//!
+//! ```text
+//! Event -> ring -> fold -> Record -> file -> model::Trace
+//! ```
+
+pub mod context;
+pub mod event;
+pub mod file;
+pub mod fold;
+pub mod model;
+pub mod origin;
+pub mod pool;
+pub mod record;
+pub mod ring;
+
+/// A map that needs neither a random seed nor thread-local storage, so that hooks can use it.
+pub type Map<K, V> = hashbrown::HashMap<K, V, foldhash::fast::FixedState>;

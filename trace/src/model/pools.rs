@@ -1,0 +1,86 @@
+//! One pool of one program: its totals, and its contents at the peak and at the end.
+
+use super::history::{Level, PoolPoint};
+use crate::Map;
+use crate::context::ContextId;
+use crate::pool::Amount;
+use crate::record::PoolChange;
+
+#[derive(Default)]
+pub struct PoolState {
+    pub allocated: Amount,
+    pub missed_releases: u64,
+    pub peak_bytes: u64,
+    pub peak_ns: u64,
+    /// Steps that were finished at the peak.
+    pub peak_steps: u64,
+    /// As in the fold, a context saves its share of a peak when it is next changed.
+    peak_number: u64,
+    accounts: Map<ContextId, Account>,
+    at_script_end: Vec<(ContextId, Amount)>,
+}
+
+#[derive(Default)]
+struct Account {
+    live: Amount,
+    at_peak: Amount,
+    peak_number: u64,
+}
+
+impl PoolState {
+    pub(super) fn advance(&mut self, change: &PoolChange, steps: u64) -> PoolPoint {
+        self.allocated += change.allocated;
+        self.missed_releases = self.missed_releases.saturating_add(change.missed_releases);
+        if let Some(peak_ns) = change.peak_ns {
+            (self.peak_bytes, self.peak_ns, self.peak_steps) = (change.high_bytes, peak_ns, steps);
+            self.peak_number += 1;
+        }
+        let levels = change.contexts.iter().map(|context| {
+            let account = self.accounts.entry(context.context).or_default();
+            if account.peak_number != self.peak_number {
+                account.peak_number = self.peak_number;
+                account.at_peak = match change.peak_ns {
+                    Some(_) => context.at_peak.unwrap_or(context.live),
+                    None => account.live,
+                };
+            }
+            let opening = std::mem::replace(&mut account.live, context.live);
+            let floor = context.dip.unwrap_or(opening.floor(context.live));
+            Level { context: context.context, opening, floor, live: context.live }
+        });
+        PoolPoint {
+            pool: change.pool,
+            allocations: change.allocated.blocks,
+            low_bytes: change.low_bytes,
+            high_bytes: change.high_bytes,
+            live_bytes: change.live.bytes,
+            levels: levels.collect(),
+        }
+    }
+
+    pub(super) fn note_script_end(&mut self) {
+        self.at_script_end = self.live(false);
+    }
+
+    pub(super) fn live(&self, at_script_end: bool) -> Vec<(ContextId, Amount)> {
+        if at_script_end {
+            self.at_script_end.clone()
+        } else {
+            self.contents(|account| account.live)
+        }
+    }
+
+    /// What each context held at the peak, in order of context.
+    pub fn peak(&self) -> Vec<(ContextId, Amount)> {
+        self.contents(|account| {
+            if account.peak_number == self.peak_number { account.at_peak } else { account.live }
+        })
+    }
+
+    fn contents(&self, amount: impl Fn(&Account) -> Amount) -> Vec<(ContextId, Amount)> {
+        let all = self.accounts.iter().map(|(context, account)| (*context, amount(account)));
+        let mut contents: Vec<_> = all.filter(|(_, amount)| *amount != Amount::ZERO).collect();
+        contents.sort_unstable();
+        contents
+    }
+}

@@ -1,0 +1,48 @@
+//! Whose code is a Python file: the user's, or a library's?
+
+/// Whether `path` names a file outside the standard library and site-packages.
+///
+/// Only the text of the path is judged, so that a trace reads the same on any machine.
+pub fn is_user_file(path: &[u8]) -> bool {
+    if path.is_empty() || path.starts_with(b"<") {
+        return false;
+    }
+    let mut previous: &[u8] = b"";
+    for folder in path.split(|&byte| byte == b'/') {
+        let installed = matches!(folder, b"site-packages" | b"dist-packages");
+        if installed || (matches!(previous, b"lib" | b"lib64") && is_standard_library(folder)) {
+            return false;
+        }
+        previous = folder;
+    }
+    true
+}
+
+/// `python3.11`, `python3.13t` or `python311.zip`.
+fn is_standard_library(folder: &[u8]) -> bool {
+    let version = folder.strip_prefix(b"python3").unwrap_or_default();
+    let version = version.strip_suffix(b".zip").or(version.strip_suffix(b"t")).unwrap_or(version);
+    !version.is_empty() && version.iter().all(|byte| byte.is_ascii_digit() || *byte == b'.')
+}
+
+#[cfg(test)]
+mod tests {
+    use super::is_user_file;
+
+    #[test]
+    fn libraries_are_told_from_the_users_code() {
+        for path in ["train.py", "/home/a/lib/python3_tools/x.py", "/srv/python3.11/x.py"] {
+            assert!(is_user_file(path.as_bytes()), "{path}");
+        }
+        for path in [
+            "/usr/lib/python3.11/json/decoder.py",
+            "/opt/conda/lib64/python3.13t/os.py",
+            "/usr/lib/python311.zip/os.py",
+            "/usr/lib/python3/dist-packages/yaml/x.py",
+            "/a/.venv/lib/python3.12/site-packages/torch/nn/x.py",
+            "<frozen importlib._bootstrap>",
+        ] {
+            assert!(!is_user_file(path.as_bytes()), "{path}");
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! Records: what a trace file holds. docs/trace-format.md says how they may change.
+//!
+//! A *program* is a process from its fork or exec to its exit or next exec.
+
+use serde::{Deserialize, Serialize};
+
+use crate::context::{Context, ContextId, NameId};
+use crate::event::BlindSpot;
+use crate::pool::{Amount, Pool, PoolKind};
+
+/// Ids count up from 0 in the order of the [`Record::Program`]s.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct ProgramId(pub u32);
+
+/// The order of the variants is part of the file format: add at the end.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Record {
+    Run(Run),
+    Program(Program),
+    /// The program's next names.
+    Names(ProgramId, Vec<Vec<u8>>),
+    /// The program's next contexts.
+    Contexts(ProgramId, Vec<Context>),
+    Sources(ProgramId, Vec<SourceLine>),
+    Interval(ProgramId, Interval),
+    /// Events that never reached the fold, in all so far. `None` is those of no one pool.
+    Lost(ProgramId, Vec<(Option<PoolKind>, u64)>),
+    Blind(ProgramId, BlindSpot),
+    Ended(ProgramId, Ending),
+    /// Processes of the tree that could not be recorded, in all so far.
+    Untraced(u64),
+    /// Nothing follows.
+    Finished(Finish),
+}
+
+impl Record {
+    /// Records with a higher tag come from a newer memshim, and are skipped.
+    pub const LAST_TAG: u8 = 10;
+}
+
+/// The first record.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Run {
+    pub id: u64,
+    pub started_unix_s: u64,
+    pub root_pid: u32,
+    /// The folder that holds the rings while the run lasts.
+    pub spool: Vec<u8>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Program {
+    /// Counts up in the order in which programs joined the run.
+    pub number: u64,
+    pub pid: u32,
+    /// With `pid`, tells a process from an earlier one of that number. An exec keeps it.
+    pub start_ticks: u64,
+    pub parent_pid: u32,
+    pub arguments: Vec<Vec<u8>>,
+    pub started_ns: u64,
+}
+
+/// A line of the user's code as it was when the job ran it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SourceLine {
+    pub file: NameId,
+    pub line: u32,
+    pub text: String,
+}
+
+/// What changed from one event to a later one. Nothing changes between two intervals.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Interval {
+    pub start_ns: u64,
+    pub end_ns: u64,
+    pub mark: Option<Mark>,
+    /// The pools that had events.
+    pub pools: Vec<PoolChange>,
+}
+
+/// The event that closed an interval.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Mark {
+    Step,
+    ScriptEnd,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PoolChange {
+    pub pool: Pool,
+    pub allocated: Amount,
+    /// Blocks whose address was handed out again although we never saw them freed.
+    pub missed_releases: u64,
+    pub low_bytes: u64,
+    pub high_bytes: u64,
+    pub live: Amount,
+    /// When the pool reached `high_bytes`, if that is more than it ever held before.
+    pub peak_ns: Option<u64>,
+    /// In order of context. A context that is not listed ended as it began, was never lower, and
+    /// held the same at the peak.
+    pub contexts: Vec<ContextChange>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ContextChange {
+    pub context: ContextId,
+    pub live: Amount,
+    /// The least that it held, its start included, if that is less than at both ends.
+    pub dip: Option<Amount>,
+    /// What it held at `peak_ns`, if that is not `live`.
+    pub at_peak: Option<Amount>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ending {
+    /// `None` if the program was found gone, and so ended at some time after its last event.
+    pub at_ns: Option<u64>,
+    pub how: How,
+    pub peak_rss_bytes: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum How {
+    Exit(u8),
+    Exec,
+    /// Gone without a word: a signal, or an exec into a program that cannot be traced.
+    Vanished,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Finish {
+    ByRecorder,
+    /// The recorder died, and the last events were taken from the rings afterwards.
+    FromRings,
+}

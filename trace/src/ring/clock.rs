@@ -1,0 +1,95 @@
+//! The clock that orders events across threads.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Source {
+    /// The processor's time-stamp counter, where the kernel found it equal on all cores.
+    Tsc,
+    /// `CLOCK_MONOTONIC`: right everywhere, but slower.
+    Monotonic,
+}
+
+impl Source {
+    /// The fastest source that this machine can be trusted with.
+    pub fn best() -> Self {
+        // The kernel drops a counter from this list once it has seen it disagree between cores.
+        let sources = "/sys/devices/system/clocksource/clocksource0/available_clocksource";
+        match std::fs::read_to_string(sources) {
+            Ok(list) if list.split_whitespace().any(|name| name == "tsc") => Self::Tsc,
+            _ => Self::Monotonic,
+        }
+    }
+
+    #[inline]
+    fn read(self) -> u64 {
+        match self {
+            // SAFETY: every x86-64 processor has both instructions, and they touch no memory.
+            // Without the fence the counter could be read ahead of the load that handed this
+            // thread the block.
+            Self::Tsc => unsafe {
+                std::arch::x86_64::_mm_lfence();
+                std::arch::x86_64::_rdtsc()
+            },
+            Self::Monotonic => monotonic_ns(),
+        }
+    }
+}
+
+fn monotonic_ns() -> u64 {
+    let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+    now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
+}
+
+/// Counts ticks from the start of a run. Every process of the run has a copy.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Clock {
+    source: Source,
+    origin_ticks: u64,
+    origin_ns: u64,
+}
+
+impl Clock {
+    pub fn start(source: Source) -> Self {
+        let (origin_ticks, origin_ns) = read_both(source);
+        Self { source, origin_ticks, origin_ns }
+    }
+
+    #[inline]
+    pub fn stamp(&self) -> u64 {
+        self.source.read().saturating_sub(self.origin_ticks)
+    }
+
+    /// The time up to which a reader may take events. No later load is made before it is read.
+    pub fn horizon(&self) -> u64 {
+        let stamp = self.stamp();
+        // SAFETY: every x86-64 processor has the instruction, and it touches no memory.
+        unsafe { std::arch::x86_64::_mm_lfence() };
+        stamp
+    }
+
+    /// The length of a tick, measured over the run so far.
+    pub fn rate(&self) -> Rate {
+        let (ticks, ns) = read_both(self.source);
+        let ticks = ticks.saturating_sub(self.origin_ticks).max(1);
+        Rate(((u128::from(ns.saturating_sub(self.origin_ns)) << 32) / u128::from(ticks)) as u64)
+    }
+}
+
+/// Both clocks at one moment. The tightest of three tries, since one may be interrupted.
+fn read_both(source: Source) -> (u64, u64) {
+    let tries = [(); 3].map(|()| (source.read(), monotonic_ns(), source.read()));
+    let tightest = tries.into_iter().min_by_key(|(before, _, after)| after.wrapping_sub(*before));
+    tightest.map_or((0, 0), |(ticks, ns, _)| (ticks, ns))
+}
+
+/// Nanoseconds per tick, with 32 bits behind the point.
+#[derive(Clone, Copy, Debug)]
+pub struct Rate(pub u64);
+
+impl Rate {
+    #[inline]
+    pub fn ns(self, stamp: u64) -> u64 {
+        ((u128::from(stamp) * u128::from(self.0)) >> 32) as u64
+    }
+}
