@@ -1,0 +1,131 @@
+//! From one program's ring to records. The recorder and a reader both go this way.
+
+pub mod journal;
+mod sources;
+
+use memshim_trace::fold::{BlockChange, Blocks, Fold};
+use memshim_trace::model;
+use memshim_trace::pool::PoolKind;
+use memshim_trace::record::{self, Ending, How, ProgramId, Record};
+use memshim_trace::ring::clock::Rate;
+use memshim_trace::ring::{Cursor, Harvest};
+use sources::Sources;
+
+use crate::spool::RingFile;
+
+pub struct Drain {
+    pub id: ProgramId,
+    pub file: RingFile,
+    pub cursor: Cursor,
+    fold: Fold,
+    sources: Sources,
+    lost: Vec<(Option<PoolKind>, u64)>,
+    garbled: u64,
+}
+
+impl Drain {
+    /// Starts on a program that the trace does not have yet.
+    pub fn start(id: ProgramId, file: RingFile, rate: Rate, records: &mut Vec<Record>) -> Self {
+        let identity = &file.identity;
+        let started_ns = rate.ns(identity.joined_stamp);
+        records.push(Record::Program(record::Program {
+            number: file.number,
+            pid: identity.pid,
+            start_ticks: identity.key.start_ticks,
+            parent_pid: identity.parent_pid,
+            arguments: identity.arguments.clone(),
+            started_ns,
+        }));
+        Self::with(id, file, Fold::new(id, started_ns), Cursor::default())
+    }
+
+    /// Takes over from the drain that wrote `program`.
+    pub fn resume(
+        id: ProgramId,
+        file: RingFile,
+        program: &model::Program,
+        blocks: Blocks,
+        cursor: Cursor,
+    ) -> Self {
+        let mut drain = Self::with(id, file, Fold::resume(id, program, blocks), cursor);
+        drain.sources.learn(program.names());
+        drain
+    }
+
+    fn with(id: ProgramId, file: RingFile, fold: Fold, cursor: Cursor) -> Self {
+        let sources = Sources::new(&file.identity);
+        Self { id, file, cursor, fold, sources, lost: Vec::new(), garbled: 0 }
+    }
+
+    /// Reads no source files, since they would not be those that the job ran.
+    pub fn ignore_sources(&mut self) {
+        self.sources.stop_reading();
+    }
+
+    pub fn blocks(&self) -> &Blocks {
+        self.fold.blocks()
+    }
+
+    /// Folds the events in `harvest` up to `horizon`. If the program had ended before the copy
+    /// was made, it folds them all.
+    pub fn advance(
+        &mut self,
+        harvest: &mut Harvest,
+        (horizon, rate): (u64, Rate),
+        ending: Option<Ending>,
+        records: &mut Vec<Record>,
+    ) -> Vec<BlockChange> {
+        let horizon = if ending.is_some() { u64::MAX } else { horizon };
+        let fold = &mut self.fold;
+        self.garbled += harvest.merge(
+            &mut self.cursor,
+            horizon,
+            #[inline(always)]
+            |stamp, event| fold.apply(rate.ns(stamp), event),
+        );
+        let (first_new, mut changes) = (records.len(), Vec::new());
+        self.fold.checkpoint(records, &mut changes);
+
+        let lines = self.sources.lines_for(&records[first_new..]);
+        if !lines.is_empty() {
+            records.push(Record::Sources(self.id, lines));
+        }
+        let mut lost = self.file.lost();
+        // A garbled chunk held an event at least, of who knows which pool.
+        if self.garbled > 0 {
+            lost.push((None, self.garbled));
+            lost.extend(PoolKind::ALL.map(|kind| (Some(kind), 0)));
+        }
+        if lost != self.lost {
+            records.push(Record::Lost(self.id, lost.clone()));
+            self.lost = lost;
+        }
+        records.extend(ending.map(|ending| Record::Ended(self.id, ending)));
+        changes
+    }
+}
+
+/// How the program of `file` has ended, if it has. `all` is the rings of the run.
+pub fn ending<'a>(
+    file: &RingFile,
+    mut all: impl Iterator<Item = &'a RingFile>,
+    rate: Rate,
+    is_alive: impl FnOnce() -> bool,
+) -> Option<Ending> {
+    if let Some(exit) = file.exit() {
+        let at_ns = Some(rate.ns(exit.stamp));
+        return Some(Ending {
+            at_ns,
+            how: How::Exit(exit.code),
+            peak_rss_bytes: exit.peak_rss_bytes,
+        });
+    }
+    let same_process = |other: &&RingFile| other.identity.key == file.identity.key;
+    if let Some(next) = all.find(|other| other.number > file.number && same_process(other)) {
+        let at_ns = Some(rate.ns(next.identity.joined_stamp));
+        return Some(Ending { at_ns, how: How::Exec, peak_rss_bytes: None });
+    }
+    // Asked last, and the exit again after it: the program may have exited a moment ago.
+    let vanished = !is_alive() && file.exit().is_none();
+    vanished.then_some(Ending { at_ns: None, how: How::Vanished, peak_rss_bytes: None })
+}

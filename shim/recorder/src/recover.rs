@@ -1,0 +1,155 @@
+//! Reads a trace together with what its rings still hold.
+//!
+//! The order is the reverse of the recorder's commit: first the rings, then the journal, then the
+//! trace. An event that the recorder moves on meanwhile is thus found in the next place.
+
+use std::fs::{File, OpenOptions};
+use std::io::{self, BufReader, Read, Seek, SeekFrom};
+use std::path::Path;
+
+use memshim_trace::file::{OpenError, Reader, Writer};
+use memshim_trace::model::{State, Trace};
+use memshim_trace::record::{Finish, ProgramId, Record, Run};
+use memshim_trace::ring::{Cursor, Harvest};
+
+use crate::drain::{self, Drain, journal};
+use crate::spool::{RingFile, Spool};
+
+/// Reads the trace at `path` up to the job's last event. It changes nothing.
+pub fn open(path: &Path) -> Result<Trace, OpenError> {
+    if let Some(Ok(Tail { mut trace, records, recorder_is_alive, .. })) =
+        spool_of(path).map(|spool| tail(path, &spool))
+        && records.into_iter().all(|record| trace.apply(record).is_ok())
+    {
+        trace.state = if recorder_is_alive { State::Recording } else { State::Unsealed };
+        return Ok(trace);
+    }
+    // No spool, or the recorder has just finished and removed it: the file is all there is.
+    Trace::read(BufReader::new(File::open(path)?))
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum SealError {
+    #[error(transparent)]
+    Open(#[from] OpenError),
+    #[error(
+        "is still being recorded\nhelp: it can be read as it is; seal it once the job has ended"
+    )]
+    Running,
+    #[error(
+        "stops early, and its rings are gone or cannot be read\n\
+         help: seal it as the user who recorded it, on that machine and with that version of memshim"
+    )]
+    NoRings,
+    #[error(
+        "cannot be sealed: {0}\nhelp: it can still be read here; make room or allow writing, then try again"
+    )]
+    Io(#[from] io::Error),
+}
+
+/// Moves what a dead recorder left in the rings into the file, and removes the spool. Returns
+/// false if the trace was complete already.
+pub fn seal(path: &Path) -> Result<bool, SealError> {
+    let on_its_own = Trace::read(BufReader::new(File::open(path).map_err(OpenError::from)?))?;
+    if matches!(on_its_own.state, State::Finished(_)) {
+        return Ok(false);
+    }
+    let mut file = OpenOptions::new().write(true).open(path)?;
+    if matches!(file.try_lock(), Err(std::fs::TryLockError::WouldBlock)) {
+        return Err(SealError::Running);
+    }
+    let spool = spool_of(path).ok_or(SealError::NoRings)?;
+    let mut tail = tail(path, &spool).map_err(|_| SealError::NoRings)?;
+    if tail.recorder_is_alive || tail.job_is_alive {
+        return Err(SealError::Running);
+    }
+    tail.records.push(Record::Finished(Finish::FromRings));
+    // Whatever lies beyond the last commit is in the rings too, and so in the tail.
+    file.set_len(tail.trace_bytes)?;
+    file.seek(SeekFrom::End(0))?;
+    Writer::resume(&file, tail.trace_bytes).append(&tail.records)?;
+    file.sync_all()?;
+    spool.remove()?;
+    Ok(true)
+}
+
+/// The first record of the trace at `path`.
+pub fn read_run(path: &Path) -> Option<Run> {
+    // A pipe can be read only once, and has no spool.
+    std::fs::metadata(path).ok().filter(std::fs::Metadata::is_file)?;
+    let records = Reader::new(File::open(path).ok()?).ok()?.next_frame().ok()?.ok()?;
+    match records.into_iter().next()? {
+        Record::Run(run) => Some(run),
+        _ => None,
+    }
+}
+
+fn spool_of(path: &Path) -> Option<Spool> {
+    Spool::find(path, &read_run(path)?)
+}
+
+struct Tail {
+    /// The trace up to the recorder's last commit, and its length there.
+    trace: Trace,
+    trace_bytes: u64,
+    /// What the recorder would have written next.
+    records: Vec<Record>,
+    recorder_is_alive: bool,
+    job_is_alive: bool,
+}
+
+fn tail(path: &Path, spool: &Spool) -> Result<Tail, OpenError> {
+    let control = spool.control()?;
+    let (here, recorder_is_alive, rate) =
+        (control.is_on_this_machine(), control.recorder_is_alive(), control.rate());
+    let mut files = Vec::new();
+    for number in spool.ring_numbers()? {
+        match RingFile::open(spool, number) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            file => files.push(file?),
+        }
+    }
+    let copy = |file: &RingFile| {
+        let ending =
+            drain::ending(file, files.iter(), rate, || here && file.identity.key.is_alive());
+        let (horizon, mut harvest) = (control.manifest.clock.horizon(), Harvest::default());
+        harvest.copy(&file.ring(), &Cursor::default());
+        (harvest, horizon, ending)
+    };
+    let copies: Vec<_> = files.iter().map(copy).collect();
+
+    let mut committed = journal::read(&spool.journal_path())?;
+    let trace_bytes = committed.trace_bytes;
+    let trace = Trace::read(BufReader::new(File::open(path)?).take(trace_bytes))?;
+    if trace.state != (State::Cut { at_byte: trace_bytes }) {
+        return Err(io::Error::other("the trace is not the one that the journal describes").into());
+    }
+
+    let job_is_alive = copies.iter().any(|(_, _, ending)| ending.is_none());
+    let mut records = vec![Record::Untraced(control.untraced())];
+    let mut programs = trace.programs.len();
+    for (file, (mut harvest, horizon, ending)) in files.into_iter().zip(copies) {
+        let known = trace
+            .programs
+            .iter()
+            .enumerate()
+            .find(|(_, program)| program.identity.number == file.number);
+        let mut drain = match known {
+            Some((_, program)) if program.ending.is_some() => continue,
+            Some((index, program)) => {
+                let id = ProgramId(index as u32);
+                let (blocks, cursor) = committed.programs.remove(&id).unwrap_or_default();
+                Drain::resume(id, file, program, blocks, cursor)
+            }
+            None => {
+                programs += 1;
+                Drain::start(ProgramId(programs as u32 - 1), file, rate, &mut records)
+            }
+        };
+        if !here {
+            drain.ignore_sources();
+        }
+        drain.advance(&mut harvest, (horizon, rate), ending, &mut records);
+    }
+    Ok(Tail { trace, trace_bytes, records, recorder_is_alive, job_is_alive })
+}

@@ -1,0 +1,153 @@
+//! The recorder's life: a round of draining every few milliseconds, until the last program ends.
+
+use std::fs::File;
+use std::io;
+use std::time::{Duration, Instant};
+
+use memshim_trace::file::Writer;
+use memshim_trace::record::{Finish, How, ProgramId, Record};
+use memshim_trace::ring::Harvest;
+
+use crate::drain::journal::Journal;
+use crate::drain::{self, Drain};
+use crate::process::ProcessKey;
+use crate::spool::{Control, RingFile, Spool};
+
+/// The longest sleep between rounds. A filling ring or an exit cuts it short.
+const PERIOD: Duration = Duration::from_millis(50);
+
+/// How long to wait for a child that may still be on its way to its first event.
+const LINGER: Duration = Duration::from_secs(1);
+
+/// Records the run into `trace`, which is locked and already has its first `trace_bytes`.
+///
+/// On an error the spool is left as a kill would leave it, and the job is told why.
+pub fn serve(spool: &Spool, control: &Control, trace: File, trace_bytes: u64) {
+    let served = Recorder::new(spool, control, trace, trace_bytes).and_then(Recorder::run);
+    if let Err(error) = served {
+        control.fail(&error);
+    }
+}
+
+struct Recorder<'a> {
+    spool: &'a Spool,
+    control: &'a Control,
+    trace: Writer<File>,
+    journal: Journal,
+    /// Each with the stamp up to which its events have waited a round already.
+    drains: Vec<(Drain, u64)>,
+    harvest: Harvest,
+    programs: u32,
+    rings_announced: u64,
+    untraced: u64,
+    linger_until: Instant,
+}
+
+impl<'a> Recorder<'a> {
+    fn new(
+        spool: &'a Spool,
+        control: &'a Control,
+        trace: File,
+        trace_bytes: u64,
+    ) -> io::Result<Self> {
+        let mut journal = Journal::create(spool.journal_path())?;
+        journal.commit(trace_bytes)?;
+        control.measure_rate();
+        control.set_recorder(ProcessKey::own()?);
+        Ok(Self {
+            spool,
+            control,
+            trace: Writer::resume(trace, trace_bytes),
+            journal,
+            drains: Vec::new(),
+            harvest: Harvest::default(),
+            programs: 0,
+            rings_announced: 0,
+            untraced: 0,
+            linger_until: Instant::now(),
+        })
+    }
+
+    fn run(mut self) -> io::Result<()> {
+        loop {
+            self.control.sleep(PERIOD);
+            let ended = self.round()?;
+            let done = self.drains.is_empty()
+                && Instant::now() >= self.linger_until
+                && self.control.rings_announced() == self.rings_announced;
+            if done {
+                self.trace.append(&[Record::Finished(Finish::ByRecorder)])?;
+                _ = self.spool.remove();
+                // Unlocks the trace. The root is waiting to be retired, and what follows it may
+                // be a second run or a copy.
+                drop(self.trace);
+                ended.iter().for_each(|drain| drain.file.retire());
+                return Ok(());
+            }
+            ended.iter().for_each(|drain| drain.file.retire());
+        }
+    }
+
+    /// Drains every ring once and commits. Returns the drains whose program has ended.
+    fn round(&mut self) -> io::Result<Vec<Drain>> {
+        let rate = self.control.measure_rate();
+        let mut records = Vec::new();
+        for file in self.new_rings()? {
+            self.drains.push((Drain::start(ProgramId(self.programs), file, rate, &mut records), 0));
+            self.programs += 1;
+        }
+        let files = || self.drains.iter().map(|(drain, _)| &drain.file);
+        let endings: Vec<_> = files()
+            .map(|file| drain::ending(file, files(), rate, || file.identity.key.is_alive()))
+            .collect();
+
+        let mut moved = false;
+        for ((drain, overdue), ending) in self.drains.iter_mut().zip(&endings) {
+            // Were the clock ever to step back, events would otherwise wait for it to catch up.
+            let horizon = self.control.manifest.clock.horizon().max(*overdue);
+            self.harvest.copy(&drain.file.ring(), &drain.cursor);
+            let idle = self.harvest.is_empty();
+            let changes = drain.advance(&mut self.harvest, (horizon, rate), *ending, &mut records);
+            *overdue = self.harvest.held_back().unwrap_or(0);
+            if let Some(ending) = ending {
+                self.journal.note_retired(drain.id)?;
+                if ending.how == How::Vanished
+                    || drain.file.exit().is_some_and(|exit| exit.leaves_children)
+                {
+                    self.linger_until = Instant::now() + LINGER;
+                }
+            } else if !idle {
+                self.journal.note(drain, changes)?;
+                moved = true;
+            }
+        }
+        if self.untraced != self.control.untraced() {
+            self.untraced = self.control.untraced();
+            records.push(Record::Untraced(self.untraced));
+        }
+
+        let mut endings = endings.iter();
+        let ended = self.drains.extract_if(.., |_| endings.next().is_some_and(Option::is_some));
+        let ended: Vec<_> = ended.map(|(drain, _)| drain).collect();
+        let trace_bytes = self.trace.append(&records)?;
+        if moved || !records.is_empty() {
+            self.journal.commit(trace_bytes)?;
+        }
+        let drains = self.drains.iter().map(|(drain, _)| drain);
+        drains.clone().for_each(|drain| drain.file.ring().free(&drain.cursor));
+        ended.iter().for_each(|drain| drain.file.unlink(self.spool));
+        self.control.beat();
+        self.journal.shrink(drains, trace_bytes)?;
+        Ok(ended)
+    }
+
+    fn new_rings(&mut self) -> io::Result<Vec<RingFile>> {
+        let announced = self.control.rings_announced();
+        if std::mem::replace(&mut self.rings_announced, announced) == announced {
+            return Ok(Vec::new());
+        }
+        let mut numbers = self.spool.ring_numbers()?;
+        numbers.retain(|number| self.drains.iter().all(|(drain, _)| drain.file.number != *number));
+        numbers.into_iter().map(|number| RingFile::open(self.spool, number)).collect()
+    }
+}

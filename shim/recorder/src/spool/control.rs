@@ -1,0 +1,144 @@
+//! The page that every process of a run shares with the recorder.
+
+use std::io;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::Duration;
+
+use memshim_trace::ring::clock::{Clock, Rate};
+use memshim_trace::ring::mapping::Mapping;
+use rustix::thread::futex;
+use serde::{Deserialize, Serialize};
+
+use super::{Spool, shared_file};
+use crate::process::ProcessKey;
+
+/// What is settled when a run starts.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Manifest {
+    pub clock: Clock,
+    pub boot_id: Vec<u8>,
+    pub root: ProcessKey,
+}
+
+enum Field {
+    RecorderPid,
+    RecorderStart,
+    Heartbeat,
+    Rate,
+    Failure,
+    RingsNumbered,
+    RingsReady,
+    Untraced,
+}
+
+const WORDS: usize = 64;
+
+pub struct Control {
+    pub manifest: Manifest,
+    mapping: Mapping,
+}
+
+impl Control {
+    pub fn create(spool: &Spool, manifest: Manifest) -> io::Result<Self> {
+        let mapping = shared_file::create(&spool.path.join("control"), WORDS, &manifest)?;
+        Ok(Self { manifest, mapping })
+    }
+
+    pub(super) fn open(spool: &Spool) -> io::Result<Self> {
+        let (mapping, manifest) = shared_file::open(&spool.path.join("control"), WORDS)?;
+        Ok(Self { manifest, mapping })
+    }
+
+    fn field(&self, field: Field) -> &AtomicU64 {
+        &self.mapping.words()[field as usize]
+    }
+
+    /// Whether the run's pids and clock mean the same here.
+    pub fn is_on_this_machine(&self) -> bool {
+        self.manifest.boot_id == crate::process::boot_id()
+    }
+
+    /// `None` until the recorder has started.
+    pub fn recorder(&self) -> Option<ProcessKey> {
+        let pid = self.field(Field::RecorderPid).load(Acquire) as u32;
+        (pid != 0).then(|| ProcessKey {
+            pid,
+            start_ticks: self.field(Field::RecorderStart).load(Relaxed),
+        })
+    }
+
+    pub fn recorder_is_alive(&self) -> bool {
+        self.is_on_this_machine() && self.recorder().is_some_and(ProcessKey::is_alive)
+    }
+
+    pub(crate) fn set_recorder(&self, recorder: ProcessKey) {
+        self.field(Field::RecorderStart).store(recorder.start_ticks, Relaxed);
+        self.field(Field::RecorderPid).store(u64::from(recorder.pid), Release);
+    }
+
+    /// Rises with every round of the recorder.
+    pub fn heartbeat(&self) -> u64 {
+        self.field(Field::Heartbeat).load(Acquire)
+    }
+
+    pub(crate) fn beat(&self) {
+        self.field(Field::Heartbeat).fetch_add(1, Release);
+    }
+
+    /// The clock's rate as the recorder last measured it.
+    pub(crate) fn rate(&self) -> Rate {
+        Rate(self.field(Field::Rate).load(Relaxed))
+    }
+
+    pub(crate) fn measure_rate(&self) -> Rate {
+        let rate = self.manifest.clock.rate();
+        self.field(Field::Rate).store(rate.0, Relaxed);
+        rate
+    }
+
+    /// Why the recorder gave up, if it did.
+    pub fn failure(&self) -> Option<rustix::io::Errno> {
+        let code = self.field(Field::Failure).load(Relaxed) as i32;
+        (1..4096).contains(&code).then(|| rustix::io::Errno::from_raw_os_error(code))
+    }
+
+    pub(crate) fn fail(&self, error: &io::Error) {
+        let code = error.raw_os_error().unwrap_or(rustix::io::Errno::IO.raw_os_error());
+        self.field(Field::Failure).store(code as u64, Relaxed);
+    }
+
+    pub(super) fn next_ring_number(&self) -> u64 {
+        self.field(Field::RingsNumbered).fetch_add(1, Relaxed)
+    }
+
+    pub(super) fn announce_ring(&self) {
+        self.field(Field::RingsReady).fetch_add(1, Release);
+    }
+
+    pub(crate) fn rings_announced(&self) -> u64 {
+        self.field(Field::RingsReady).load(Acquire)
+    }
+
+    /// Counts a process that could not make its ring, and returns how many there were before.
+    pub fn count_untraced(&self) -> u64 {
+        self.field(Field::Untraced).fetch_add(1, Relaxed)
+    }
+
+    pub(crate) fn untraced(&self) -> u64 {
+        self.field(Field::Untraced).load(Relaxed)
+    }
+
+    pub fn wake_recorder(&self) {
+        if self.mapping.futex().swap(1, Release) == 0 {
+            _ = futex::wake(self.mapping.futex(), futex::Flags::empty(), 1);
+        }
+    }
+
+    /// Returns after `timeout`, or once [`Self::wake_recorder`] has been called.
+    pub(crate) fn sleep(&self, timeout: Duration) {
+        let timeout = futex::Timespec::try_from(timeout).ok();
+        _ = futex::wait(self.mapping.futex(), futex::Flags::empty(), 0, timeout.as_ref());
+        self.mapping.futex().swap(0, Acquire);
+    }
+}

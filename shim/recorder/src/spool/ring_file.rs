@@ -1,0 +1,125 @@
+//! One program's ring, with who it is, how it ended and what it had to drop.
+
+use std::io;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::SystemTime;
+
+use memshim_trace::pool::PoolKind;
+use memshim_trace::ring::mapping::Mapping;
+use memshim_trace::ring::{Geometry, Ring};
+use serde::{Deserialize, Serialize};
+
+use super::{Control, Spool, shared_file};
+use crate::process::ProcessKey;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Identity {
+    pub key: ProcessKey,
+    pub pid: u32,
+    pub parent_pid: u32,
+    pub joined_stamp: u64,
+    /// When the program was loaded. A fork child has its parent's time, as it has its code.
+    pub loaded: SystemTime,
+    /// The working folder at that time.
+    pub folder: Vec<u8>,
+    pub arguments: Vec<Vec<u8>>,
+}
+
+/// What a program says as it exits.
+#[derive(Clone, Copy, Debug)]
+pub struct Exit {
+    pub code: u8,
+    pub stamp: u64,
+    pub peak_rss_bytes: Option<u64>,
+    /// It has children, and one of them may not have joined yet.
+    pub leaves_children: bool,
+}
+
+/// Places in the header.
+const EXIT: usize = 0;
+const EXIT_STAMP: usize = 1;
+const PEAK_RSS: usize = 2;
+const RETIRED: usize = 3;
+/// A count for the events of no pool, then one for each kind of pool.
+const LOST: usize = 8;
+const HEADER_WORDS: usize = 504;
+
+const EXITED: u64 = 1 << 8;
+const LEAVES_CHILDREN: u64 = 1 << 9;
+
+const WORDS: usize = HEADER_WORDS + Geometry::STANDARD.words();
+
+pub struct RingFile {
+    pub number: u64,
+    pub identity: Identity,
+    mapping: Mapping,
+}
+
+impl RingFile {
+    /// Joins the run.
+    pub fn create(spool: &Spool, control: &Control, identity: Identity) -> io::Result<Self> {
+        let number = control.next_ring_number();
+        let mapping = shared_file::create(&spool.ring_path(number), WORDS, &identity)?;
+        control.announce_ring();
+        Ok(Self { number, identity, mapping })
+    }
+
+    pub(crate) fn open(spool: &Spool, number: u64) -> io::Result<Self> {
+        let (mapping, identity) = shared_file::open(&spool.ring_path(number), WORDS)?;
+        Ok(Self { number, identity, mapping })
+    }
+
+    pub fn ring(&self) -> Ring<'_> {
+        Ring::new(&self.mapping.words()[HEADER_WORDS..], Geometry::STANDARD)
+            .expect("the mapping was sized for this geometry")
+    }
+
+    fn header(&self, place: usize) -> &AtomicU64 {
+        &self.mapping.words()[place]
+    }
+
+    fn lost_count(&self, kind: Option<PoolKind>) -> &AtomicU64 {
+        self.header(LOST + kind.map_or(0, |kind| 1 + kind as usize))
+    }
+
+    pub fn count_lost(&self, kind: Option<PoolKind>) {
+        self.lost_count(kind).fetch_add(1, Relaxed);
+    }
+
+    pub(crate) fn lost(&self) -> Vec<(Option<PoolKind>, u64)> {
+        let kinds = PoolKind::ALL.into_iter().map(Some).chain([None]);
+        let counts = kinds.map(|kind| (kind, self.lost_count(kind).load(Relaxed)));
+        counts.filter(|(_, count)| *count > 0).collect()
+    }
+
+    pub fn set_exit(&self, exit: Exit) {
+        self.header(EXIT_STAMP).store(exit.stamp, Relaxed);
+        self.header(PEAK_RSS).store(exit.peak_rss_bytes.unwrap_or(0), Relaxed);
+        let children = if exit.leaves_children { LEAVES_CHILDREN } else { 0 };
+        self.header(EXIT).store(EXITED | children | u64::from(exit.code), Release);
+    }
+
+    pub fn exit(&self) -> Option<Exit> {
+        let word = self.header(EXIT).load(Acquire);
+        (word & EXITED != 0).then(|| Exit {
+            code: word as u8,
+            stamp: self.header(EXIT_STAMP).load(Relaxed),
+            peak_rss_bytes: Some(self.header(PEAK_RSS).load(Relaxed)).filter(|bytes| *bytes > 0),
+            leaves_children: word & LEAVES_CHILDREN != 0,
+        })
+    }
+
+    /// Whether the recorder has written all of this program.
+    pub fn is_retired(&self) -> bool {
+        self.header(RETIRED).load(Acquire) != 0
+    }
+
+    pub(crate) fn retire(&self) {
+        self.header(RETIRED).store(1, Release);
+    }
+
+    pub(crate) fn unlink(&self, spool: &Spool) {
+        _ = std::fs::remove_file(spool.ring_path(self.number));
+    }
+}

@@ -1,0 +1,111 @@
+//! The shim's own memory. Taking it from the job's heap would change the fragmentation that we
+//! measure.
+//!
+//! Large blocks are mappings of their own. Small ones come from a static arena and are never
+//! given back: a job needs a few at its start. The recorder soon uses the arena up and goes on
+//! with malloc. There is no lock, so a fork can come at any moment.
+
+use std::alloc::{GlobalAlloc, Layout};
+use std::cell::UnsafeCell;
+use std::ptr::null_mut;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rustix::mm::{self, MapFlags, MremapFlags, ProtFlags};
+
+const LARGE_BYTES: usize = 32 << 10;
+const ARENA_BYTES: usize = 256 << 10;
+const PAGE_BYTES: usize = 4096;
+
+#[repr(align(4096))]
+struct Arena(UnsafeCell<[u8; ARENA_BYTES]>);
+
+// SAFETY: `ARENA_USED` hands each byte to one caller only.
+unsafe impl Sync for Arena {}
+
+static ARENA: Arena = Arena(UnsafeCell::new([0; ARENA_BYTES]));
+static ARENA_USED: AtomicUsize = AtomicUsize::new(0);
+
+/// Zeroed memory from the arena, or null.
+pub fn from_arena(size: usize, align: usize) -> *mut u8 {
+    let end = |used: usize| used.next_multiple_of(align).checked_add(size.max(1));
+    let fits = |used| end(used).filter(|end| *end <= ARENA_BYTES && align <= PAGE_BYTES);
+    match ARENA_USED.fetch_update(Relaxed, Relaxed, fits) {
+        Ok(used) => ARENA.0.get().cast::<u8>().wrapping_add(used.next_multiple_of(align)),
+        Err(_) => null_mut(),
+    }
+}
+
+/// If `block` lies in the arena, the bytes from there to the arena's end.
+#[inline]
+pub fn arena_bytes_from(block: *const u8) -> Option<usize> {
+    let offset = block.addr().wrapping_sub(ARENA.0.get().addr());
+    (offset < ARENA_BYTES).then(|| ARENA_BYTES - offset)
+}
+
+struct Allocator;
+
+#[global_allocator]
+static ALLOCATOR: Allocator = Allocator;
+
+// SAFETY: a block's size and address tell which of the three sources it came from, and each
+// source returns distinct blocks that are aligned as asked.
+unsafe impl GlobalAlloc for Allocator {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        if layout.align() > PAGE_BYTES {
+            return null_mut();
+        }
+        if layout.size() >= LARGE_BYTES {
+            let access = ProtFlags::READ | ProtFlags::WRITE;
+            // SAFETY: the kernel chooses the address, so nothing is replaced.
+            let mapped =
+                unsafe { mm::mmap_anonymous(null_mut(), layout.size(), access, MapFlags::PRIVATE) };
+            return mapped.map_or(null_mut(), <*mut _>::cast);
+        }
+        let mut block = from_arena(layout.size(), layout.align()).cast();
+        if let (true, Some(next)) = (block == null_mut(), crate::next::functions()) {
+            // SAFETY: the alignment is a power of two and a multiple of a pointer's size.
+            unsafe { (next.posix_memalign)(&mut block, layout.align().max(8), layout.size()) };
+        }
+        block.cast()
+    }
+
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: the caller's layout is passed on, and only the new block is written. A new
+        // mapping is zero already, and stays untouched.
+        unsafe {
+            let block = self.alloc(layout);
+            if !block.is_null() && layout.size() < LARGE_BYTES {
+                block.write_bytes(0, layout.size());
+            }
+            block
+        }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        if layout.size() >= LARGE_BYTES {
+            // SAFETY: a block of this size is a mapping of ours, and the caller is done with it.
+            _ = unsafe { mm::munmap(block.cast(), layout.size()) };
+        } else if let (None, Some(next)) = (arena_bytes_from(block), crate::next::functions()) {
+            // SAFETY: a small block outside the arena came from this same allocator.
+            unsafe { (next.free)(block.cast()) }
+        }
+    }
+
+    unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
+        // SAFETY: the caller owns `block`, and `size` suits its alignment. A large block is a
+        // mapping of ours. The copy stays within both blocks.
+        unsafe {
+            if layout.size().min(size) >= LARGE_BYTES {
+                let moved = mm::mremap(block.cast(), layout.size(), size, MremapFlags::MAYMOVE);
+                return moved.map_or(null_mut(), <*mut _>::cast);
+            }
+            let moved = self.alloc(Layout::from_size_align_unchecked(size, layout.align()));
+            if !moved.is_null() {
+                moved.copy_from_nonoverlapping(block, layout.size().min(size));
+                self.dealloc(block, layout);
+            }
+            moved
+        }
+    }
+}

@@ -1,0 +1,240 @@
+//! Reads the calling thread's Python frames, without the GIL and without allocating.
+//!
+//! That is sound because only a thread itself changes its chain of frames, and it is here. Each
+//! frame keeps its code object alive, and the names in a code object never change.
+
+use std::ffi::{CStr, c_char, c_int};
+use std::num::NonZeroUsize;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+
+use memshim_trace::context::MAX_NAME_BYTES;
+
+use super::layout::{self, Layout};
+use crate::symbols::{self, Symbol};
+
+pub struct Python {
+    layout: Layout,
+    code_type: usize,
+    this_thread: unsafe extern "C" fn() -> usize,
+    finalizing: unsafe extern "C" fn() -> c_int,
+    line_at: unsafe extern "C" fn(usize, c_int) -> c_int,
+    code_dealloc: unsafe extern "C" fn(usize),
+}
+
+static PYTHON: OnceLock<Python> = OnceLock::new();
+static UNKNOWN: AtomicBool = AtomicBool::new(false);
+
+/// A frame on the calling thread's stack. It must not be read after the hook has returned.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Frame(NonZeroUsize);
+
+/// Where a frame stands.
+#[derive(Clone, Copy, PartialEq, Eq, bytemuck::Zeroable)]
+pub struct Position {
+    pub code: usize,
+    /// The instruction's offset in bytes, which is even, plus one in a generator.
+    pub offset: i32,
+}
+
+/// # Safety
+/// A valid `T` lies at that place.
+#[inline(always)]
+unsafe fn read<T>(address: usize, offset: usize) -> T {
+    // SAFETY: the caller's promise.
+    unsafe { ((address + offset) as *const T).read() }
+}
+
+impl Python {
+    #[inline(always)]
+    pub fn get() -> Option<&'static Self> {
+        PYTHON.get()
+    }
+
+    /// Whether the process has a Python that we cannot read.
+    pub fn is_unknown() -> bool {
+        UNKNOWN.load(Ordering::Relaxed)
+    }
+
+    /// Looks for an interpreter in the process. It need not have been started yet.
+    pub fn attach() {
+        let Some(version) = symbols::global(c"Py_GetVersion").filter(|_| Self::get().is_none())
+        else {
+            return;
+        };
+        let Some(python) = Self::check(version) else {
+            return UNKNOWN.store(true, Ordering::Relaxed);
+        };
+        let slot = (python.code_type + layout::TYPE_DEALLOC) as *mut usize;
+        if PYTHON.set(python).is_ok() {
+            // Stacks are cached by the address of their code objects, and addresses are reused.
+            // SAFETY: the slot is in a type object, which is writable and never moves, and the
+            // new function has the same signature and calls the old one.
+            unsafe { AtomicUsize::from_ptr(slot) }
+                .store(on_code_dealloc as *const () as usize, Ordering::Release);
+        }
+    }
+
+    fn check(version: Symbol) -> Option<Self> {
+        // SAFETY: every type given is the function's declaration in CPython's headers, and
+        // `Py_GetVersion` may be called at any time. `PyCode_Type` is a type object, which is
+        // larger than the offsets read in any build; its size is checked before more is trusted.
+        unsafe {
+            let version = CStr::from_ptr(version.function::<extern "C" fn() -> *const c_char>()());
+            let layout = layout::of(version.to_str().ok()?)?;
+            let code_type = symbols::global(c"PyCode_Type")?.0;
+            (read::<usize>(code_type, layout::TYPE_BASIC_SIZE) == layout.code_size).then_some(())?;
+            let finalizing =
+                if layout.minor < 13 { c"_Py_IsFinalizing" } else { c"Py_IsFinalizing" };
+            Some(Self {
+                layout,
+                code_type,
+                this_thread: symbols::global(c"PyGILState_GetThisThreadState")?.function(),
+                finalizing: symbols::global(finalizing)?.function(),
+                line_at: symbols::global(c"PyCode_Addr2Line")?.function(),
+                code_dealloc: read::<Option<_>>(code_type, layout::TYPE_DEALLOC)?,
+            })
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_finalizing(&self) -> bool {
+        // SAFETY: it only reads a flag, and needs no GIL.
+        unsafe { (self.finalizing)() != 0 }
+    }
+
+    /// The innermost frame. There is none during the teardown, which frees other threads' states.
+    #[inline(always)]
+    pub fn top_frame(&self) -> Option<Frame> {
+        if self.is_finalizing() {
+            return None;
+        }
+        // SAFETY: the function needs no GIL, and returns null or this thread's live state.
+        unsafe {
+            let state = NonZeroUsize::new((self.this_thread)())?;
+            let frame = read::<Option<NonZeroUsize>>(state.get(), self.layout.thread_frame)?;
+            match self.layout.cframe_frame {
+                Some(offset) => read::<Option<NonZeroUsize>>(frame.get(), offset).map(Frame),
+                None => Some(Frame(frame)),
+            }
+        }
+    }
+
+    /// Writes the positions from `top` outwards. Returns how many, and whether that was all.
+    #[inline]
+    pub fn walk(&self, top: Frame, positions: &mut [Position]) -> (usize, bool) {
+        let layout = &self.layout;
+        let (mut frame, mut count) = (top.0.get(), 0);
+        while frame != 0 {
+            // SAFETY: `frame` is a live frame of this thread, laid out as the table says.
+            let (position, previous) = unsafe {
+                // 3.14 keeps flags in the low bits of a reference.
+                let code = read::<usize>(frame, layout.frame_code) & !3;
+                let position = match &layout.inline_frames {
+                    None => Some(Position {
+                        code,
+                        offset: read::<i32>(frame, layout.frame_instruction) * 2,
+                    }),
+                    Some(inline) => {
+                        let owner = read::<u8>(frame, inline.frame_owner);
+                        let instruction = read::<usize>(frame, layout.frame_instruction);
+                        let offset = instruction.wrapping_sub(code + layout.code_size) as i32;
+                        let offset = offset | i32::from(owner == layout::OWNED_BY_GENERATOR);
+                        (owner < layout::OWNED_BY_INTERPRETER && code != 0)
+                            .then_some(Position { code, offset })
+                    }
+                };
+                (position, read(frame, layout.frame_previous))
+            };
+            if let Some(position) = position {
+                let Some(slot) = positions.get_mut(count) else { return (count, false) };
+                *slot = position;
+                count += 1;
+            }
+            frame = previous;
+        }
+        (count, true)
+    }
+
+    /// Whether `position`, from the walk in progress, names a code object.
+    pub fn has_code(&self, position: Position) -> bool {
+        // SAFETY: a frame holds a reference to the object, and every object has a type.
+        unsafe { read::<usize>(position.code, layout::OBJECT_TYPE) == self.code_type }
+    }
+
+    /// The line of a position that [`Self::has_code`], or `None` for a frame that Python itself
+    /// would not show because it is still being set up.
+    pub fn line(&self, position: Position) -> Option<u32> {
+        let (offset, in_generator) = (position.offset & !1, position.offset & 1 == 1);
+        // SAFETY: the code object is alive, and the function only reads its line table.
+        unsafe {
+            let inline = self.layout.inline_frames.as_ref().filter(|_| !in_generator);
+            if inline.is_some_and(|inline| {
+                offset < 2 * read::<i32>(position.code, inline.code_first_traceable)
+            }) {
+                return None;
+            }
+            Some((self.line_at)(position.code, offset).max(0) as u32)
+        }
+    }
+
+    /// Maps the file, name and qualified name of a position that [`Self::has_code`].
+    pub fn names<T>(&self, position: Position, mut each: impl FnMut(&[u8]) -> T) -> [T; 3] {
+        let Layout { code_file, code_name, code_qualified_name, .. } = self.layout;
+        let mut buffer = [0; MAX_NAME_BYTES];
+        [code_file, code_name, code_qualified_name].map(|field| {
+            // SAFETY: the code object is alive, and these three fields are strings.
+            each(unsafe { self.text(read(position.code, field), &mut buffer) })
+        })
+    }
+
+    /// The end of a string, as the bytes that it would be in a file name.
+    ///
+    /// # Safety
+    /// `string` is a live `str`.
+    unsafe fn text<'a>(&self, string: usize, buffer: &'a mut [u8]) -> &'a [u8] {
+        // SAFETY: the fields are those of every string. Its state says how wide a character is
+        // and where they lie, and only `length` of them are read.
+        let characters = unsafe {
+            let state = read::<u32>(string, layout::STRING_STATE);
+            let (width, compact, ascii) =
+                (state as usize >> 2 & 7, state & 32 != 0, state & 64 != 0);
+            let data = match (compact, ascii) {
+                (true, true) => string + self.layout.ascii_text,
+                (true, false) => string + self.layout.other_text,
+                (false, _) => read(string, self.layout.other_text),
+            };
+            let length = if data == 0 { 0 } else { read::<usize>(string, layout::STRING_LENGTH) };
+            (0..length).map(move |index| match width {
+                1 => u32::from(read::<u8>(data, index)),
+                2 => u32::from(read::<u16>(data, index * 2)),
+                _ => read::<u32>(data, index * 4),
+            })
+        };
+        let mut start = buffer.len();
+        for character in characters.rev() {
+            let mut encoded = [0; 4];
+            let bytes = match char::from_u32(character) {
+                Some(character) => character.encode_utf8(&mut encoded).as_bytes(),
+                // A surrogate stands for a byte of a file name that was not UTF-8.
+                None => &[character as u8],
+            };
+            let Some(slot) =
+                start.checked_sub(bytes.len()).and_then(|from| buffer.get_mut(from..start))
+            else {
+                break;
+            };
+            slot.copy_from_slice(bytes);
+            start -= bytes.len();
+        }
+        buffer.get(start..).unwrap_or_default()
+    }
+}
+
+unsafe extern "C" fn on_code_dealloc(code: usize) {
+    super::table::forget_code(code);
+    if let Some(python) = Python::get() {
+        // SAFETY: Python's own call, passed on to the function that it meant.
+        unsafe { (python.code_dealloc)(code) }
+    }
+}

@@ -1,0 +1,102 @@
+//! Anonymous mappings that the program makes by itself.
+//!
+//! An allocator's own mappings are left out, since its blocks are counted. So are those without
+//! any access, which only reserve addresses: CUDA takes terabytes that way.
+
+use std::ffi::{c_int, c_void};
+
+use libc::{MAP_FAILED, off_t};
+use memshim_trace::pool::{Pool, PoolKind};
+
+use crate::next;
+use crate::recording::{self, Lifted};
+use crate::thread::Thread;
+
+/// The kernel works on whole pages.
+fn lift(address: *mut c_void, size: usize) -> Lifted {
+    Lifted::range(PoolKind::Mmap, address.addr(), size.checked_next_multiple_of(4096).unwrap_or(0))
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn mmap(
+    wanted: *mut c_void,
+    size: usize,
+    access: c_int,
+    flags: c_int,
+    file: c_int,
+    offset: off_t,
+) -> *mut c_void {
+    // SAFETY: the caller's arguments, passed on unchanged.
+    let address = unsafe {
+        match next::functions_if_known() {
+            Some(next) => (next.mmap)(wanted, size, access, flags, file, offset),
+            None => libc::syscall(libc::SYS_mmap, wanted, size, access, flags, file, offset) as _,
+        }
+    };
+    if address != MAP_FAILED && !Thread::current().in_allocator.is_set() {
+        // Afterwards is soon enough: the range was never free for another thread to get.
+        if flags & libc::MAP_FIXED != 0 {
+            lift(address, size).restore_if(false);
+        }
+        if flags & libc::MAP_ANONYMOUS != 0 && access != libc::PROT_NONE {
+            recording::allocate(Pool::MMAP, address.addr(), size);
+        }
+    }
+    address
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn mmap64(
+    wanted: *mut c_void,
+    size: usize,
+    access: c_int,
+    flags: c_int,
+    file: c_int,
+    offset: off_t,
+) -> *mut c_void {
+    // SAFETY: on x86-64 the two are one function.
+    unsafe { mmap(wanted, size, access, flags, file, offset) }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn munmap(address: *mut c_void, size: usize) -> c_int {
+    // Inside `realloc`, a second lift would take the place of the one that is still open.
+    let lifted = (!Thread::current().in_allocator.is_set()).then(|| lift(address, size));
+    // SAFETY: the caller's arguments, passed on unchanged.
+    let result = unsafe {
+        match next::functions_if_known() {
+            Some(next) => (next.munmap)(address, size),
+            None => libc::syscall(libc::SYS_munmap, address, size) as c_int,
+        }
+    };
+    if let Some(lifted) = lifted {
+        lifted.restore_if(result != 0);
+    }
+    result
+}
+
+/// `wanted` is a variadic argument in C. It arrives in the same register, and is garbage that
+/// nobody reads unless `flags` asks for it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn mremap(
+    old: *mut c_void,
+    old_size: usize,
+    size: usize,
+    flags: c_int,
+    wanted: *mut c_void,
+) -> *mut c_void {
+    let lifted = (!Thread::current().in_allocator.is_set()).then(|| lift(old, old_size));
+    // SAFETY: the caller's arguments, passed on unchanged.
+    let address = unsafe {
+        match next::functions_if_known() {
+            Some(next) => (next.mremap)(old, old_size, size, flags, wanted),
+            None => libc::syscall(libc::SYS_mremap, old, old_size, size, flags, wanted) as _,
+        }
+    };
+    match lifted {
+        Some(lifted) if address == MAP_FAILED => lifted.restore_if(true),
+        Some(lifted) => lifted.moved_to(Pool::MMAP, address.addr(), size),
+        None => {}
+    }
+    address
+}

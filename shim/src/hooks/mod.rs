@@ -1,0 +1,16 @@
+//! The functions that stand in front of the real ones: a file for each API.
+//!
+//! Each is unsafe on the terms of the function that it replaces, and passes its caller's
+//! arguments on unchanged. A hook that a C++ exception can cross is `extern "C-unwind"`.
+
+#![allow(clippy::missing_safety_doc)]
+
+mod cuda_runtime;
+mod exit;
+mod malloc;
+mod mmap;
+mod new;
+mod torch;
+
+pub use malloc::is_bypassed as heap_is_bypassed;
+pub use new::choose_provider as choose_new_provider;

@@ -1,0 +1,82 @@
+//! Tensors, at the functions of libc10 that torch's allocators call.
+
+use std::ffi::{CStr, c_void};
+use std::ptr::null_mut;
+
+use memshim_trace::pool::{Pool, PoolKind};
+
+use crate::context::operator;
+use crate::recording;
+use crate::symbols::{self, Lazy, Symbol};
+use crate::thread::Thread;
+
+#[inline(always)]
+fn real(cache: &Lazy, name: &CStr) -> Option<Symbol> {
+    cache.get(|| symbols::anywhere(name, "libc10"))
+}
+
+/// `c10::alloc_cpu`. It throws when memory runs out.
+#[unsafe(export_name = "_ZN3c109alloc_cpuEm")]
+pub unsafe extern "C-unwind" fn alloc_cpu(size: usize) -> *mut c_void {
+    static REAL: Lazy = Lazy::new();
+    let Some(real) = real(&REAL, c"_ZN3c109alloc_cpuEm") else { return null_mut() };
+    operator::follow();
+    let block = {
+        let _backing = Thread::current().backing.raise();
+        // SAFETY: the mangled name fixes the signature, and the argument is the caller's.
+        unsafe { real.function::<unsafe extern "C-unwind" fn(usize) -> *mut c_void>()(size) }
+    };
+    if !block.is_null() {
+        recording::allocate(Pool::CPU_TENSORS, block.addr(), size);
+    }
+    block
+}
+
+/// `c10::free_cpu`.
+#[unsafe(export_name = "_ZN3c108free_cpuEPv")]
+pub unsafe extern "C-unwind" fn free_cpu(block: *mut c_void) {
+    static REAL: Lazy = Lazy::new();
+    let Some(real) = real(&REAL, c"_ZN3c108free_cpuEPv") else { return };
+    if !block.is_null() {
+        recording::release(PoolKind::CpuTensors, block.addr());
+    }
+    // SAFETY: the mangled name fixes the signature, and the argument is the caller's.
+    unsafe { real.function::<unsafe extern "C-unwind" fn(*mut c_void)>()(block) }
+}
+
+/// `c10::Device`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Device {
+    kind: i8,
+    index: i8,
+}
+
+const CUDA: i8 = 1;
+
+/// `c10::reportMemoryUsageToProfiler`. The CUDA caching allocator calls it for every block, with
+/// no profiler on, and under the device's lock: so the order is right, and the GIL is off limits.
+#[unsafe(export_name = "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE")]
+pub unsafe extern "C-unwind" fn report_usage(
+    block: *mut c_void,
+    size: i64,
+    allocated: usize,
+    reserved: usize,
+    device: Device,
+) {
+    static REAL: Lazy = Lazy::new();
+    // While torch's profiler runs, CPU blocks come this way too. `alloc_cpu` has counted those.
+    if device.kind == CUDA {
+        operator::follow();
+        let pool = Pool { kind: PoolKind::CudaTensors, device: u8::try_from(device.index).ok() };
+        match usize::try_from(size) {
+            Ok(size) => recording::allocate(pool, block.addr(), size),
+            Err(_) => recording::release(pool.kind, block.addr()),
+        }
+    }
+    type Report = unsafe extern "C-unwind" fn(*mut c_void, i64, usize, usize, Device);
+    if let Some(real) = real(&REAL, c"_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE") {
+        // SAFETY: the mangled name fixes the signature, and the arguments are the caller's.
+        unsafe { real.function::<Report>()(block, size, allocated, reserved, device) }
+    }
+}

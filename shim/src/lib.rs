@@ -1,0 +1,29 @@
+//! libmemshim.so: records the memory of the program that it is preloaded into.
+//!
+//! `hooks` stand in front of the real functions and hand events to `recording`, which asks
+//! `context` where the program is and writes to the ring. `run` starts or joins a run.
+//!
+//! The job must get the same pointers, `errno` and exceptions as without us. It has no thread,
+//! descriptor or signal handler of ours. Trouble stops the recording, never the job.
+
+#![deny(clippy::unwrap_used, clippy::expect_used, clippy::panic, clippy::indexing_slicing)]
+
+#[cfg(not(all(target_os = "linux", target_arch = "x86_64", target_env = "gnu")))]
+compile_error!("memshim supports Linux with glibc on x86-64");
+
+mod allocator;
+mod context;
+mod errno;
+mod hooks;
+mod next;
+mod recording;
+mod run;
+mod say;
+mod symbols;
+mod thread;
+
+#[ctor::ctor(unsafe)]
+fn on_load() {
+    let _errno = errno::Keep::new();
+    run::on_load();
+}

@@ -1,0 +1,96 @@
+//! Writes events to the ring. This is all that a hook needs.
+
+mod pen;
+mod process;
+mod seats;
+
+pub use pen::Pen;
+pub use process::Process;
+pub use seats::Place;
+
+use memshim_trace::event::{Event, ThreadToken};
+use memshim_trace::pool::{Pool, PoolKind};
+
+use crate::context;
+use crate::thread::Thread;
+
+/// Call it after the real allocation.
+#[inline(always)]
+pub fn allocate(pool: Pool, address: usize, size: usize) {
+    with_pen(
+        Some(pool.kind),
+        #[inline(always)]
+        |pen| {
+            let (address, size, context) = (address as u64, size as u64, context::current(pen));
+            pen.write(Event::Allocate { pool, address, size, context })
+        },
+    );
+}
+
+/// Call it before the real release.
+#[inline(always)]
+pub fn release(kind: PoolKind, address: usize) {
+    record(Some(kind), Event::Release { kind, address: address as u64 });
+}
+
+/// Records an event that needs no context. `kind` is the pool that is hurt if it is lost.
+#[inline(always)]
+pub fn record(kind: Option<PoolKind>, event: Event<'_>) {
+    with_pen(
+        kind,
+        #[inline(always)]
+        |pen| pen.write(event),
+    );
+}
+
+/// A release that is undone if the real call fails.
+#[must_use]
+pub struct Lifted(PoolKind);
+
+impl Lifted {
+    pub fn block(kind: PoolKind, address: usize) -> Self {
+        record(Some(kind), Event::Lift { kind, address: address as u64, thread: token() });
+        Self(kind)
+    }
+
+    pub fn range(kind: PoolKind, address: usize, size: usize) -> Self {
+        let (address, size) = (address as u64, size as u64);
+        record(Some(kind), Event::LiftRange { kind, address, size, thread: token() });
+        Self(kind)
+    }
+
+    pub fn restore_if(self, failed: bool) {
+        if failed {
+            record(Some(self.0), Event::Restore { thread: token() });
+        }
+    }
+
+    /// Records the memory at its new place, if it was ours to begin with.
+    pub fn moved_to(self, pool: Pool, address: usize, size: usize) {
+        with_pen(Some(self.0), |pen| {
+            let (address, size, context) = (address as u64, size as u64, context::current(pen));
+            pen.write(Event::Reallocate { pool, address, size, context, thread: token() })
+        });
+    }
+}
+
+fn token() -> ThreadToken {
+    ThreadToken(std::ptr::from_ref(Thread::current()).addr() as u64)
+}
+
+/// Lends `write` this thread's pen. An event is counted as lost if it returns false.
+#[inline(always)]
+fn with_pen(kind: Option<PoolKind>, write: impl FnOnce(&mut Pen<'_>) -> bool) {
+    let thread = Thread::current();
+    let Some(process) = Process::current().or_else(|| crate::run::begin(kind)) else { return };
+    if thread.busy.is_set() {
+        return process.file.count_lost(kind);
+    }
+    let _busy = thread.busy.raise();
+    let mut seat = process.seats.enter(thread);
+    let mut pen = Pen::new(process, thread, &mut seat);
+    context::notice_script_end(&mut pen);
+    if !write(&mut pen) {
+        process.file.count_lost(kind);
+    }
+}

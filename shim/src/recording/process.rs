@@ -1,0 +1,91 @@
+//! The state of the recording in this process.
+//!
+//! It is reached through a page that the kernel wipes in a fork child. The child therefore never
+//! touches its parent's ring, nor a lock that some other thread held at the fork: it simply
+//! starts afresh.
+
+use std::ptr::null_mut;
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
+
+use memshim_recorder::spool::RingFile;
+use memshim_trace::ring::clock::Clock;
+use rustix::mm::Advice;
+
+use super::seats::Seats;
+use crate::context::Table;
+use crate::run::Run;
+
+pub struct Process {
+    pub clock: Clock,
+    pub run: &'static Run,
+    pub file: RingFile,
+    pub seats: Seats,
+    pub contexts: Mutex<Table>,
+    pub script_ended: AtomicBool,
+    /// The recorder's heartbeat when a thread last gave up waiting for it.
+    pub(super) gave_up_at: AtomicU64,
+}
+
+#[repr(align(4096))]
+struct WipedPage {
+    process: AtomicPtr<Process>,
+    /// This process has had its one try at joining the run.
+    tried: AtomicBool,
+}
+
+static PAGE: WipedPage =
+    WipedPage { process: AtomicPtr::new(null_mut()), tried: AtomicBool::new(false) };
+
+impl Process {
+    pub(super) const NEVER_GAVE_UP: u64 = u64::MAX;
+
+    /// `None` if this process is not being recorded, or not yet.
+    #[inline(always)]
+    pub fn current() -> Option<&'static Self> {
+        // SAFETY: the pointer is null or comes from `start`, which leaks it.
+        unsafe { PAGE.process.load(Acquire).as_ref() }
+    }
+
+    /// True for the first caller in each process.
+    pub fn may_try() -> bool {
+        !PAGE.tried.load(Relaxed) && !PAGE.tried.swap(true, Relaxed)
+    }
+
+    pub fn start(run: &'static Run, file: RingFile) -> &'static Self {
+        // SAFETY: the page holds nothing but `PAGE`, for which all zeros is the first state. On a
+        // kernel before 4.14 the call fails, and `forget_parent` has to do.
+        _ = unsafe {
+            rustix::mm::madvise((&raw const PAGE).cast_mut().cast(), 4096, Advice::LinuxWipeOnFork)
+        };
+        let process = Box::leak(Box::new(Self {
+            clock: run.control.manifest.clock,
+            run,
+            file,
+            seats: Seats::new(),
+            contexts: Mutex::default(),
+            script_ended: AtomicBool::new(false),
+            gave_up_at: AtomicU64::new(Self::NEVER_GAVE_UP),
+        }));
+        PAGE.process.store(process, Release);
+        process
+    }
+
+    pub fn stop() {
+        PAGE.process.store(null_mut(), Release);
+    }
+
+    /// In a fork child, does by hand what the kernel may not have done.
+    pub fn forget_parent() {
+        if Self::current().is_none_or(|process| !process.is_this_process()) {
+            Self::stop();
+            PAGE.tried.store(false, Relaxed);
+        }
+    }
+
+    /// False in a vfork child, which shares its parent's memory.
+    pub fn is_this_process(&self) -> bool {
+        rustix::process::getpid().as_raw_nonzero().get() as u32 == self.file.identity.pid
+    }
+}

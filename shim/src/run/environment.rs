@@ -1,0 +1,65 @@
+//! The process's environment, read and changed in place.
+//!
+//! Not through `getenv` and `setenv`: bash, for one, has its own, which do not work before its
+//! `main`.
+
+use std::ffi::{CStr, CString, c_char};
+use std::ptr::null_mut;
+
+use crate::say::say;
+
+unsafe extern "C" {
+    static mut environ: *mut *mut c_char;
+}
+
+/// False until libc has been initialised.
+pub fn exists() -> bool {
+    // SAFETY: this copies a pointer that only start-up and the program's own calls change.
+    !unsafe { environ }.is_null()
+}
+
+fn entries() -> impl Iterator<Item = &'static CStr> {
+    // SAFETY: `environ` is null or an array of C strings that ends in null. We read it only while
+    // the program starts, before it can have changed or freed any of them.
+    (0..).map_while(|index| unsafe {
+        let entry = exists().then(|| *environ.add(index)).filter(|entry| !entry.is_null())?;
+        Some(CStr::from_ptr(entry))
+    })
+}
+
+fn value_in<'a>(entry: &'a CStr, name: &str) -> Option<&'a [u8]> {
+    entry.to_bytes().strip_prefix(name.as_bytes())?.strip_prefix(b"=")
+}
+
+/// An empty value counts as none.
+pub fn get(name: &str) -> Option<&'static [u8]> {
+    entries().find_map(|entry| value_in(entry, name)).filter(|value| !value.is_empty())
+}
+
+/// The meaning of the variable's value. A bad one gets a line on stderr, and `None` like no value.
+pub fn choice<T: Copy>(name: &str, choices: [(&str, T); 2]) -> Option<T> {
+    let value = get(name)?;
+    let found =
+        choices.iter().find(|(text, _)| text.as_bytes().eq_ignore_ascii_case(value.trim_ascii()));
+    if found.is_none() {
+        let [(first, _), (second, _)] = choices;
+        say!("{name}={} is ignored: it takes {first} or {second}", value.escape_ascii());
+    }
+    found.map(|(_, meaning)| *meaning)
+}
+
+/// Only for our constructor, where no call that changes the environment can be in progress.
+pub fn set(name: &str, value: &[u8]) {
+    if get(name) == Some(value) {
+        return;
+    }
+    let Ok(entry) = CString::new([name.as_bytes(), b"=", value].concat()) else { return };
+    let others = entries().filter(|entry| value_in(entry, name).is_none());
+    let all: Vec<_> = others
+        .map(|entry| entry.as_ptr().cast_mut())
+        .chain([entry.into_raw(), null_mut()])
+        .collect();
+    // SAFETY: the array and the new string are never freed, and libc accepts an array that it did
+    // not make. The old array stays valid for whoever is reading it.
+    unsafe { environ = all.leak().as_mut_ptr() };
+}

@@ -1,0 +1,172 @@
+//! This process's part in a run: starting or joining it, forking, and leaving it.
+//!
+//! A program begins at its first allocation, not in our constructor: other libraries' constructors
+//! run earlier, and no second thread can exist before the first allocation.
+
+mod environment;
+mod spawn;
+mod start;
+
+use std::ffi::{c_int, c_void};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use memshim_recorder::process::own_peak_rss_bytes;
+use memshim_recorder::spool::{Control, Exit, Identity, RingFile, Spool};
+use memshim_trace::event::{BlindSpot, Event};
+use memshim_trace::pool::PoolKind;
+use rustix::process::{WaitId, WaitIdOptions};
+
+use crate::context::operator;
+use crate::context::python::Python;
+use crate::recording::{self, Process};
+use crate::say::say;
+use crate::thread::Thread;
+
+/// How long the root waits at its exit for the trace to be complete. A reader does not need that,
+/// but a copy of the file does.
+const EXIT_WAIT: Duration = Duration::from_millis(500);
+
+/// The run that this program belongs to. A fork child inherits it.
+pub struct Run {
+    pub control: Control,
+    spool: Spool,
+    /// The program that was loaded into this process, or into the one it was forked from.
+    identity: Identity,
+    heap_is_bypassed: bool,
+}
+
+static BEGUN: AtomicBool = AtomicBool::new(false);
+static RUN: OnceLock<Run> = OnceLock::new();
+
+/// Called for an event in a process that is not being recorded. Returns the process if it now is.
+#[cold]
+#[inline(never)]
+pub fn begin(cause: Option<PoolKind>) -> Option<&'static Process> {
+    // Inside an allocator, its locks may be held.
+    if Thread::current().in_allocator.is_set() {
+        return None;
+    }
+    let _errno = crate::errno::Keep::new();
+    if let Some(run) = RUN.get() {
+        return Process::may_try().then(|| run.join())?;
+    }
+    let ready = cause == Some(PoolKind::Heap) && environment::exists();
+    if !ready || BEGUN.load(Ordering::Relaxed) || BEGUN.swap(true, Ordering::Relaxed) {
+        return None;
+    }
+    crate::hooks::choose_new_provider();
+    let (run, file) = start::start()?;
+    Python::attach();
+    Process::may_try();
+    let run = RUN.get_or_init(|| run);
+    match file {
+        Some(file) => Some(run.enter(file)),
+        None => run.join(),
+    }
+}
+
+pub fn on_load() {
+    extern "C" fn in_fork_child() {
+        Process::forget_parent();
+        // At once, so that the recorder knows of this process even if its parent exits first.
+        begin(None);
+    }
+
+    extern "C" fn at_exit(code: c_int, _: *mut c_void) {
+        on_exit(code);
+    }
+
+    unsafe extern "C" {
+        #[link_name = "on_exit"]
+        fn register_exit(
+            handler: extern "C" fn(c_int, *mut c_void),
+            argument: *mut c_void,
+        ) -> c_int;
+    }
+
+    crate::next::functions();
+    if Process::current().is_none() {
+        begin(Some(PoolKind::Heap));
+    }
+    start::export(RUN.get());
+    // SAFETY: both handlers stay loaded for good. The one for `exit` is registered before the
+    // program's own and before the loader's, so it runs after them.
+    unsafe {
+        libc::pthread_atfork(None, None, Some(in_fork_child));
+        register_exit(at_exit, std::ptr::null_mut());
+    }
+}
+
+/// Takes no lock and allocates nothing, since a signal handler may call `_exit`.
+pub fn on_exit(code: c_int) {
+    let Some(process) = Process::current().filter(|process| process.is_this_process()) else {
+        return;
+    };
+    Process::stop();
+    let control = &process.run.control;
+    let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+    process.file.set_exit(Exit {
+        code: code as u8,
+        stamp: process.clock.stamp(),
+        peak_rss_bytes: own_peak_rss_bytes(),
+        leaves_children: rustix::process::waitid(WaitId::All, peek).is_ok(),
+    });
+    control.wake_recorder();
+    if process.file.identity.key == control.manifest.root {
+        wait_until(EXIT_WAIT, || process.file.is_retired() || control.failure().is_some());
+        if let Some(error) = control.failure() {
+            process.run.report_failure(error);
+        }
+    }
+}
+
+fn wait_until(limit: Duration, done: impl Fn() -> bool) {
+    let began = Instant::now();
+    while !done() && began.elapsed() < limit {
+        _ = rustix::thread::nanosleep(&rustix::thread::Timespec { tv_sec: 0, tv_nsec: 100_000 });
+    }
+}
+
+impl Run {
+    /// Makes this process's ring.
+    fn join(&'static self) -> Option<&'static Process> {
+        let identity = start::identify(&self.control, self.identity.clone());
+        match identity.and_then(|identity| RingFile::create(&self.spool, &self.control, identity)) {
+            Ok(file) => Some(self.enter(file)),
+            Err(error) => {
+                if self.control.count_untraced() == 0 {
+                    let (pid, spool) = (std::process::id(), self.spool.path());
+                    say!("process {pid} runs untraced: cannot make its ring in {spool:?}: {error}");
+                }
+                None
+            }
+        }
+    }
+
+    fn enter(&'static self, file: RingFile) -> &'static Process {
+        let process = Process::start(self, file);
+        let blind = [
+            (Python::is_unknown(), BlindSpot::UnknownPython),
+            (operator::is_unknown(), BlindSpot::UnknownTorch),
+            (self.heap_is_bypassed, BlindSpot::ForeignMalloc),
+        ];
+        for (_, spot) in blind.into_iter().filter(|(is_blind, _)| *is_blind) {
+            recording::record(None, Event::Blind(spot));
+        }
+        process
+    }
+
+    /// Says, once, why the recorder gave up.
+    pub fn report_failure(&self, error: rustix::io::Errno) {
+        static SAID: AtomicBool = AtomicBool::new(false);
+        if !SAID.swap(true, Ordering::Relaxed) {
+            let (cause, code) = (error.kind(), error.raw_os_error());
+            say!(
+                "the recorder stopped: {cause} (os error {code}); the job is unharmed, and the \
+                 trace says what it lacks. Set MEMSHIM_OUT to a place with more room"
+            );
+        }
+    }
+}

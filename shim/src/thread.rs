@@ -1,0 +1,89 @@
+//! What the shim knows about the current thread.
+//!
+//! Rust's `thread_local!` in a shared library goes through `__tls_get_addr`, which can call
+//! malloc. This is initial-exec storage instead: a fixed offset from the thread pointer. It comes
+//! out of every thread's stack, so it is kept small.
+
+use std::cell::Cell;
+use std::sync::atomic::{Ordering, compiler_fence};
+
+use crate::context::operator::OpenOperators;
+use crate::recording::Place;
+
+/// A new thread's copy is all zeros, so that must be valid for every field.
+pub struct Thread {
+    /// An event is being recorded. A signal handler that allocates now must not record too.
+    pub busy: Flag,
+    /// The real allocator is running: what it maps is its own, and is counted as its blocks.
+    pub in_allocator: Flag,
+    /// A tensor allocator is running.
+    pub backing: Flag,
+    /// The latest heap block recorded, so that `new` can tell whether malloc has seen its block.
+    pub last_allocated: Cell<usize>,
+    /// The block that `delete` has recorded and that `free` must therefore pass over.
+    pub deleting: Cell<usize>,
+    pub last_stamp: Cell<u64>,
+    pub place: Place,
+    pub operators: OpenOperators,
+}
+
+std::arch::global_asm!(
+    ".pushsection .tbss, \"awT\", @nobits",
+    ".globl memshim_thread",
+    ".hidden memshim_thread",
+    ".balign {align}",
+    "memshim_thread: .zero {size}",
+    ".popsection",
+    align = const align_of::<Thread>(),
+    size = const size_of::<Thread>(),
+);
+
+impl Thread {
+    /// `Thread` is not `Sync`, so the reference cannot leave the thread that it lives with.
+    #[inline(always)]
+    pub fn current() -> &'static Self {
+        let address: *const Self;
+        // SAFETY: the thread pointer plus the loader's offset is this thread's copy, which has
+        // the size and alignment of `Thread` and starts as zeros.
+        unsafe {
+            std::arch::asm!(
+                "mov {0}, qword ptr fs:[0]",
+                "add {0}, qword ptr [rip + memshim_thread@GOTTPOFF]",
+                out(reg) address,
+                options(pure, nomem, nostack),
+            );
+            &*address
+        }
+    }
+}
+
+pub struct Flag(Cell<bool>);
+
+impl Flag {
+    #[inline(always)]
+    pub fn is_set(&self) -> bool {
+        self.0.get()
+    }
+
+    /// Sets the flag until the guard is dropped, which a C++ exception does too.
+    #[inline(always)]
+    pub fn raise(&self) -> Raised<'_> {
+        let before = self.0.replace(true);
+        // A signal handler must see the flag before it can see what the flag guards.
+        compiler_fence(Ordering::SeqCst);
+        Raised { flag: self, before }
+    }
+}
+
+pub struct Raised<'a> {
+    flag: &'a Flag,
+    before: bool,
+}
+
+impl Drop for Raised<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        compiler_fence(Ordering::SeqCst);
+        self.flag.0.set(self.before);
+    }
+}
