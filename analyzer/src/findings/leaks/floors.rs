@@ -1,0 +1,197 @@
+//! Each site's floor through a program's history, and the axes to read it against.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use memshim_trace::context::ContextId;
+use memshim_trace::model::{Level, Point};
+use memshim_trace::pool::{Amount, Pool};
+
+use crate::findings::sites::{SiteKey, Sites};
+
+/// Fewer steps, or less time, cannot tell growth from warm-up.
+const LEAST_STEPS: u64 = 6;
+const LEAST_SECONDS: f64 = 0.03;
+
+/// A pause counts as no more work than this, so that a job's idle end is no plateau.
+const LONGEST_PAUSE_NS: u64 = 50_000_000;
+
+/// What one site holds of one pool.
+pub struct Series {
+    pub pool: Pool,
+    pub most: Amount,
+    site: SiteKey,
+    /// For the points at which it moved.
+    changes: Vec<Change>,
+}
+
+struct Change {
+    point: usize,
+    floor: Amount,
+    live: Amount,
+}
+
+/// A stretch of the history, cut into samples.
+pub struct Axis {
+    /// Whether progress is in optimizer steps. Otherwise it is in seconds of work.
+    pub counts_steps: bool,
+    /// The progress of the whole program, of which the axis may be a part.
+    pub work: f64,
+    pub samples: Vec<Sample>,
+}
+
+pub struct Sample {
+    pub points: Range<usize>,
+    /// Both at the sample's start, which is where a rising floor has its minimum.
+    pub progress: f64,
+    pub seconds: f64,
+}
+
+impl Axis {
+    pub fn length(&self) -> f64 {
+        self.samples
+            .first()
+            .zip(self.samples.last())
+            .map_or(0.0, |(first, last)| last.progress - first.progress)
+    }
+}
+
+/// The series of each site, and the axes that are long enough to judge by.
+pub fn of(sites: &Sites<'_>) -> (Vec<Vec<Series>>, Vec<Axis>) {
+    let points = sites.program.history.points();
+    let points = &points[..points.partition_point(|point| !point.teardown)];
+    let mut all = BTreeMap::<_, BTreeMap<Pool, Series>>::new();
+    for (index, point) in points.iter().enumerate() {
+        for (pool, level, site) in own_levels(sites, point) {
+            let of_site = all.entry(site.map(|(file, line)| (file.0, line))).or_default();
+            let new = || Series { pool, most: Amount::ZERO, site, changes: Vec::new() };
+            of_site.entry(pool).or_insert_with(new).add(index, level);
+        }
+    }
+    let axes = [by_step(points, sites.program.steps), by_time(sites, points)];
+    (
+        all.into_values().map(|pools| pools.into_values().collect()).collect(),
+        axes.into_iter().flatten().collect(),
+    )
+}
+
+/// The levels of a point that can be a leak: no import's, and none that an inner pool has too.
+fn own_levels<'a>(
+    sites: &'a Sites<'_>,
+    point: &'a Point,
+) -> impl Iterator<Item = (Pool, &'a Level, SiteKey)> {
+    point.pools.iter().flat_map(move |change| {
+        let has_inner =
+            change.pool.inner().is_some_and(|inner| sites.program.pools.contains_key(&inner));
+        change.levels.iter().filter_map(move |level| {
+            let origin = sites.origin(level.context);
+            (!(origin.importing || origin.backing && has_inner)).then_some((
+                change.pool,
+                level,
+                origin.key(),
+            ))
+        })
+    })
+}
+
+fn by_step(points: &[Point], steps: u64) -> Option<Axis> {
+    let mut samples = Vec::<Sample>::new();
+    // Step 1 is warm-up, and all that came before it too.
+    let in_loop =
+        points.iter().enumerate().filter(|(_, point)| (1..steps).contains(&point.steps_before));
+    for (index, point) in in_loop {
+        let progress = (point.steps_before + 1) as f64;
+        match samples.last_mut() {
+            Some(sample) if sample.progress == progress => sample.points.end = index + 1,
+            _ => samples.push(Sample {
+                points: index..index + 1,
+                progress,
+                seconds: seconds(point.start_ns),
+            }),
+        }
+    }
+    (steps >= LEAST_STEPS).then_some(Axis { counts_steps: true, work: steps as f64, samples })
+}
+
+fn by_time(sites: &Sites<'_>, points: &[Point]) -> Option<Axis> {
+    let (mut samples, mut work) = (Vec::new(), 0.0);
+    for (index, point) in points.iter().enumerate().filter(|(_, point)| !is_importing(sites, point))
+    {
+        if point.steps_before == sites.program.steps {
+            samples.push(Sample {
+                points: index..index + 1,
+                progress: work,
+                seconds: seconds(point.start_ns),
+            });
+        }
+        let pause_ns =
+            points.get(index + 1).map_or(0, |next| next.start_ns.saturating_sub(point.end_ns));
+        work += seconds(point.end_ns.saturating_sub(point.start_ns))
+            + seconds(pause_ns.min(LONGEST_PAUSE_NS));
+    }
+    Some(Axis { counts_steps: false, work, samples }).filter(|axis| axis.length() >= LEAST_SECONDS)
+}
+
+/// Whether most of the contexts that moved were those of imports.
+fn is_importing(sites: &Sites<'_>, point: &Point) -> bool {
+    let levels = point.pools.iter().flat_map(|change| &change.levels);
+    levels.map(|level| if sites.origin(level.context).importing { 1 } else { -1 }).sum::<i64>() > 0
+}
+
+fn seconds(ns: u64) -> f64 {
+    ns as f64 / 1e9
+}
+
+impl Series {
+    fn add(&mut self, point: usize, level: &Level) {
+        if self.changes.last().is_none_or(|change| change.point != point) {
+            let live = self.changes.last().map_or(Amount::ZERO, |change| change.live);
+            self.changes.push(Change { point, floor: live, live });
+        }
+        if let Some(change) = self.changes.last_mut() {
+            change.floor -= level.opening - level.floor;
+            change.live = change.live + level.live - level.opening;
+            self.most = Amount {
+                bytes: self.most.bytes.max(change.live.bytes),
+                blocks: self.most.blocks.max(change.live.blocks),
+            };
+        }
+    }
+
+    fn changes_before(&self, point: usize) -> usize {
+        self.changes.partition_point(|change| change.point < point)
+    }
+
+    fn live_before(&self, point: usize) -> Amount {
+        self.changes[..self.changes_before(point)].last().map_or(Amount::ZERO, |change| change.live)
+    }
+
+    pub fn live_after(&self, point: usize) -> Amount {
+        self.live_before(point + 1)
+    }
+
+    /// The least that it held in each sample.
+    pub fn floors(&self, axis: &Axis) -> impl Iterator<Item = Amount> {
+        axis.samples.iter().map(|Sample { points, .. }| {
+            let within =
+                &self.changes[self.changes_before(points.start)..self.changes_before(points.end)];
+            within
+                .iter()
+                .fold(self.live_before(points.start), |floor, change| floor.floor(change.floor))
+        })
+    }
+
+    /// The context that held most of this series after `point`.
+    pub fn largest_context(&self, sites: &Sites<'_>, point: usize) -> ContextId {
+        let levels = sites.program.history.points()[..=point]
+            .iter()
+            .flat_map(|point| own_levels(sites, point));
+        let ours = levels.filter(|(pool, _, site)| (*pool, *site) == (self.pool, self.site));
+        let latest: BTreeMap<_, _> =
+            ours.map(|(_, level, _)| (level.context, level.live)).collect();
+        latest
+            .into_iter()
+            .max_by_key(|(_, live)| *live)
+            .map_or(ContextId::ROOT, |(context, _)| context)
+    }
+}

@@ -1,0 +1,142 @@
+//! Which lines keep more and more?
+//!
+//! A leak is growth that goes on. It is not what is alive at exit (most leaks are freed when
+//! `main` returns), nor what is large, nor what is old. So each site's floor is followed through
+//! the job's loop: by optimizer step where there are steps, and by time after the last of them.
+
+mod floors;
+mod steady;
+
+use floors::{Axis, Series};
+use memshim_trace::pool::{Amount, Pool, PoolKind};
+use memshim_trace::record::How;
+
+use super::pools::is_estimated;
+use super::sites::{Place, Sites};
+
+/// Growth below both of these is a trifle.
+const LEAST_BYTES: u64 = 256 << 10;
+const LEAST_TENSORS: u64 = 100;
+
+/// What a program's loop was long enough to be judged by.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Judged {
+    Steps(u64),
+    Seconds(f64),
+    TooShort,
+}
+
+/// A site whose floor keeps rising.
+pub struct Leak {
+    pub pid: u32,
+    /// The pool that has most of the bytes.
+    pub pool: Pool,
+    pub place: Place,
+    /// What the site held at the end of the loop, in each pool and in all. No byte counts twice.
+    pub parts: Vec<(Pool, Amount)>,
+    pub amount: Amount,
+    pub tensors: u64,
+    pub bytes_per_second: f64,
+    pub tensors_per_second: f64,
+    /// `None` where the growth was not seen across optimizer steps.
+    pub per_step: Option<PerStep>,
+    /// The site's floor in bytes, against the step if `per_step` is known and else the second.
+    pub floor: Vec<(f64, u64)>,
+    /// The floor rose this many times between the first and the last entry of `floor`.
+    pub rises: usize,
+    /// Events were lost, and a lost release looks like growth.
+    pub estimated: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct PerStep {
+    pub bytes: f64,
+    pub tensors: f64,
+}
+
+pub fn find(sites: &Sites<'_>, leaks: &mut Vec<Leak>) -> Judged {
+    let program = sites.program;
+    let (all_series, axes) = floors::of(sites);
+    // A job that ended well gets more benefit of the doubt for what it collected near its end.
+    let ended_well = program.ending.is_some_and(|ending| ending.how == How::Exit(0));
+    let least_share = if ended_well { 0.25 } else { 0.02 };
+
+    for site in all_series {
+        // Mapped is not resident, so mappings speak only where nothing else of the site grows.
+        let (mapped, resident): (Vec<_>, Vec<_>) =
+            site.iter().partition(|series| series.pool.kind == PoolKind::Mmap);
+        let tries = [&resident, &mapped]
+            .into_iter()
+            .flat_map(|parts| axes.iter().map(move |axis| (parts, axis)));
+        leaks.extend(
+            tries.into_iter().find_map(|(parts, axis)| judge(sites, parts, axis, least_share)),
+        );
+    }
+    match axes.first() {
+        Some(axis) if axis.counts_steps => Judged::Steps(program.steps),
+        // A few steps and a long aftermath: the steps themselves were not judged.
+        Some(axis) if program.steps == 0 => Judged::Seconds(axis.length()),
+        _ => Judged::TooShort,
+    }
+}
+
+fn judge(sites: &Sites<'_>, parts: &[&Series], axis: &Axis, least_share: f64) -> Option<Leak> {
+    let most: Amount = parts.iter().map(|series| series.most).sum();
+    if most.bytes < LEAST_BYTES && most.blocks < LEAST_TENSORS {
+        return None;
+    }
+    let mut bytes = vec![0u64; axis.samples.len()];
+    let mut tensors = bytes.clone();
+    for series in parts {
+        for (index, floor) in series.floors(axis).enumerate() {
+            bytes[index] = bytes[index].saturating_add(floor.bytes);
+            if series.pool.kind.holds_tensors() {
+                tensors[index] = tensors[index].saturating_add(floor.blocks);
+            }
+        }
+    }
+    let progress: Vec<_> = axis.samples.iter().map(|sample| sample.progress).collect();
+    let growth = steady::growth(&progress, &bytes, !axis.counts_steps)?;
+    let (kept_bytes, kept_tensors) =
+        (steady::kept(&bytes[..=growth.end]), steady::kept(&tensors[..=growth.end]));
+    let gain = |kept: &[u64], from: usize, to: usize| kept[to] - kept[from];
+    let is_trifle = gain(&kept_bytes, growth.start, growth.end) < LEAST_BYTES
+        && gain(&kept_tensors, growth.start, growth.end) < LEAST_TENSORS;
+    if is_trifle || progress[growth.end] - progress[growth.start] < least_share * axis.work {
+        return None;
+    }
+
+    let (from, to) = (&axis.samples[growth.from], &axis.samples[growth.to]);
+    let [byte_gain, tensor_gain] =
+        [&kept_bytes, &kept_tensors].map(|kept| gain(kept, growth.from, growth.to) as f64);
+    let (steps, seconds) = (to.progress - from.progress, (to.seconds - from.seconds).max(1e-9));
+    let last_point = axis.samples[growth.end].points.end - 1;
+    let mut held: Vec<_> =
+        parts.iter().map(|series| (*series, series.live_after(last_point))).collect();
+    held.retain(|(_, amount)| *amount != Amount::ZERO);
+    held.sort_by_key(|(_, amount)| std::cmp::Reverse(*amount));
+    let x = |index: usize| {
+        if axis.counts_steps { progress[index] } else { axis.samples[index].seconds }
+    };
+    Some(Leak {
+        pid: sites.program.identity.pid,
+        pool: held.first()?.0.pool,
+        place: sites.place(held.first()?.0.largest_context(sites, last_point)),
+        amount: held.iter().map(|(_, amount)| *amount).sum(),
+        tensors: held
+            .iter()
+            .filter(|(series, _)| series.pool.kind.holds_tensors())
+            .map(|(_, amount)| *amount)
+            .sum::<Amount>()
+            .blocks,
+        bytes_per_second: byte_gain / seconds,
+        tensors_per_second: tensor_gain / seconds,
+        per_step: axis
+            .counts_steps
+            .then(|| PerStep { bytes: byte_gain / steps, tensors: tensor_gain / steps }),
+        floor: (growth.start..=growth.end).map(|index| (x(index), kept_bytes[index])).collect(),
+        rises: kept_bytes[growth.start..].windows(2).filter(|pair| pair[1] > pair[0]).count(),
+        estimated: held.iter().any(|(series, _)| is_estimated(sites.program, series.pool)),
+        parts: held.into_iter().map(|(series, amount)| (series.pool, amount)).collect(),
+    })
+}

@@ -1,0 +1,170 @@
+//! The answers, as plain data: a file for each question. Nothing here prints.
+
+mod caveats;
+mod contents;
+mod leaks;
+mod numbering;
+mod pools;
+mod sites;
+
+use std::collections::HashMap;
+
+pub use caveats::Caveat;
+pub use contents::{Contents, Row};
+pub use leaks::{Judged, Leak};
+use memshim_trace::model::{Program, State, Trace};
+use memshim_trace::pool::PoolKind;
+use memshim_trace::record::How;
+pub use numbering::SiteDetail;
+pub use pools::PoolSummary;
+use sites::Sites;
+pub use sites::{Frame, Place};
+
+/// A process that never had this much is not worth a line of text.
+const MINOR_BYTES: u64 = 4 << 20;
+
+#[derive(Clone, Copy)]
+pub struct Question {
+    pub pid: Option<u32>,
+    pub pool: Option<PoolKind>,
+    pub fold_imports: bool,
+}
+
+pub struct Summary {
+    pub state: State,
+    /// The root's command line, and how the root ended.
+    pub command: Vec<String>,
+    pub ending: Option<How>,
+    pub last_event_ns: u64,
+    /// The most optimizer steps of any process. `None` if there were none.
+    pub steps: Option<u64>,
+    pub lost_events: u64,
+    pub caveats: Vec<Caveat>,
+    /// In order of starting.
+    pub processes: Vec<Process>,
+    /// Worst first.
+    pub leaks: Vec<Leak>,
+}
+
+pub struct Process {
+    pub pid: u32,
+    /// `None` if the parent is not in the trace.
+    pub parent: Option<u32>,
+    /// After its last exec.
+    pub command: Vec<String>,
+    pub ending: Option<How>,
+    /// Whether "live" is at the end of a Python script, and not at the last event.
+    pub script_ended: bool,
+    pub peak_rss_bytes: Option<u64>,
+    pub steps: u64,
+    pub judged: Judged,
+    /// Each pool before the one that lies inside it.
+    pub pools: Vec<PoolSummary>,
+    /// The largest peak of any of its pools, whichever were asked about.
+    pub largest_peak_bytes: u64,
+}
+
+impl Summary {
+    pub fn of(trace: &Trace, question: Question) -> Self {
+        let tree = processes_of(trace);
+        let asked: Vec<_> = tree
+            .iter()
+            .filter(|programs| question.pid.is_none_or(|pid| pid == programs[0].identity.pid))
+            .collect();
+        let mut leaks = Vec::new();
+        let processes: Vec<_> = asked
+            .iter()
+            .map(|programs| Process::of(programs, trace, question, &mut leaks))
+            .collect();
+        leaks.retain(|leak| {
+            question.pool.is_none_or(|kind| leak.parts.iter().any(|(pool, _)| pool.kind == kind))
+        });
+        leaks.sort_by(|a, b| b.bytes_per_second.total_cmp(&a.bytes_per_second));
+
+        let root = tree.first().and_then(|programs| programs.last());
+        let last_event_ns = |program: &Program| {
+            program.ending.and_then(|ending| ending.at_ns).unwrap_or(0).max(program.last_event_ns)
+        };
+        let lost = trace.programs.iter().flat_map(|program| &program.lost);
+        let mut summary = Self {
+            state: trace.state,
+            command: root.map(|root| command_of(root)).unwrap_or_default(),
+            ending: root.and_then(|root| root.ending).map(|ending| ending.how),
+            last_event_ns: trace.programs.iter().map(last_event_ns).max().unwrap_or(0),
+            steps: processes.iter().map(|process| process.steps).max().filter(|steps| *steps > 0),
+            lost_events: lost.fold(0, |sum: u64, (_, count)| sum.saturating_add(*count)),
+            caveats: caveats::of(trace),
+            processes,
+            leaks,
+        };
+        summary.number_sites();
+        summary
+    }
+
+    /// The process that used the most memory, which the text and the charts show in full.
+    pub fn main_process(&self) -> Option<&Process> {
+        // Of equals, the earliest.
+        self.processes.iter().rev().max_by_key(|process| process.largest_peak_bytes)
+    }
+}
+
+/// The programs of each process: more than one where it called exec.
+fn processes_of(trace: &Trace) -> Vec<Vec<&Program>> {
+    let (mut processes, mut places) = (Vec::<Vec<_>>::new(), HashMap::new());
+    for program in &trace.programs {
+        let place = *places
+            .entry((program.identity.pid, program.identity.start_ticks))
+            .or_insert(processes.len());
+        processes.resize_with(processes.len().max(place + 1), Vec::new);
+        processes[place].push(program);
+    }
+    processes
+}
+
+fn command_of(program: &Program) -> Vec<String> {
+    program.identity.arguments.iter().map(|argument| sites::text_of(argument)).collect()
+}
+
+impl Process {
+    fn of(programs: &[&Program], trace: &Trace, question: Question, leaks: &mut Vec<Leak>) -> Self {
+        let all_sites: Vec<_> = programs.iter().map(|program| Sites::of(program)).collect();
+        let (first, last) = (programs[0], programs[programs.len() - 1]);
+        let mut judged = Judged::TooShort;
+        for sites in &all_sites {
+            judged = leaks::find(sites, leaks);
+        }
+        let mut pools = pools::of(&all_sites, question.fold_imports);
+        let largest_peak_bytes = pools.iter().map(|pool| pool.peak_bytes).max().unwrap_or(0);
+        if let Some(kind) = question.pool {
+            pools.retain(|pool| pool.pool.kind == kind);
+            pools.iter_mut().for_each(|pool| pool.is_telling = true);
+        }
+        let is_traced =
+            |pid: &u32| trace.programs.iter().any(|program| program.identity.pid == *pid);
+        Self {
+            pid: first.identity.pid,
+            parent: Some(first.identity.parent_pid).filter(is_traced),
+            command: command_of(last),
+            ending: last.ending.map(|ending| ending.how),
+            script_ended: last.script_end_ns.is_some(),
+            peak_rss_bytes: last.ending.and_then(|ending| ending.peak_rss_bytes),
+            steps: programs.iter().map(|program| program.steps).sum(),
+            judged,
+            pools,
+            largest_peak_bytes,
+        }
+    }
+
+    pub fn is_minor(&self) -> bool {
+        self.largest_peak_bytes < MINOR_BYTES
+    }
+
+    /// The pools whose contents say most, tensors first and the larger first.
+    pub fn telling_pools(&self) -> Vec<&PoolSummary> {
+        let mut pools: Vec<_> = self.pools.iter().filter(|pool| pool.is_telling).collect();
+        pools.sort_by_key(|pool| {
+            std::cmp::Reverse((pool.pool.kind.holds_tensors(), pool.peak_bytes))
+        });
+        pools
+    }
+}

@@ -1,0 +1,114 @@
+//! How much did each pool of a process hold, when, and for whom?
+
+use std::collections::BTreeSet;
+
+use memshim_trace::model::Program;
+use memshim_trace::pool::{Amount, Pool, PoolKind};
+
+use super::contents::Contents;
+use super::sites::Sites;
+
+pub struct PoolSummary {
+    pub pool: Pool,
+    /// Events of this pool were lost, so no figure here is exact.
+    pub estimated: bool,
+    /// Whether its bytes are also counted in the pool listed before it.
+    pub is_inner: bool,
+    /// Whether its contents are worth a table without being asked for.
+    pub is_telling: bool,
+    pub allocated: Amount,
+    pub peak_bytes: u64,
+    pub peak_ns: u64,
+    /// The step that the peak fell in, counted from 1. `None` after the last, or with no steps.
+    pub peak_step: Option<u64>,
+    pub peak: Contents,
+    pub live: Contents,
+    pub timeline: Vec<Span>,
+}
+
+/// A stretch of time. The pool holds `end_bytes` from its end to the start of the next.
+#[derive(Clone, Copy)]
+pub struct Span {
+    pub start_ns: u64,
+    pub end_ns: u64,
+    pub low_bytes: u64,
+    pub high_bytes: u64,
+    pub end_bytes: u64,
+}
+
+/// Whether `program`'s figures for `pool` are less than exact.
+pub fn is_estimated(program: &Program, pool: Pool) -> bool {
+    program.lost.iter().any(|(kind, _)| *kind == Some(pool.kind))
+        || program.pools.get(&pool).is_some_and(|state| state.missed_releases > 0)
+}
+
+/// `programs` are those of one process. An exec frees everything, so what is live is the last's.
+pub fn of(programs: &[Sites<'_>], fold_imports: bool) -> Vec<PoolSummary> {
+    let present: BTreeSet<_> =
+        programs.iter().flat_map(|sites| sites.program.pools.keys().copied()).collect();
+    let mut pools: Vec<_> =
+        present.iter().filter_map(|pool| summarize(programs, *pool, fold_imports)).collect();
+    pools.sort_by_key(|summary| {
+        (summary.pool.device, summary.pool.kind == PoolKind::Mmap, summary.pool.kind)
+    });
+
+    let mut outer: Option<(Pool, u64)> = None;
+
+    let heap_bytes =
+        pools.iter().find(|summary| summary.pool == Pool::HEAP).map_or(0, |heap| heap.peak_bytes);
+    for summary in &mut pools {
+        let (pool, bytes) = (summary.pool, summary.peak_bytes);
+        summary.is_inner =
+            outer.is_some_and(|(outer, most)| outer.inner() == Some(pool) && most >= bytes);
+        summary.is_telling = match pool.kind {
+            PoolKind::Heap | PoolKind::CpuTensors | PoolKind::CudaTensors => true,
+            PoolKind::Mmap => (summary.peak.total - summary.peak.imports).bytes > heap_bytes,
+            // Which line happened to make torch take a segment says little.
+            PoolKind::CudaReserved => !pool.inner().is_some_and(|inner| present.contains(&inner)),
+        };
+        outer = Some((pool, bytes));
+    }
+    pools
+}
+
+fn summarize(programs: &[Sites<'_>], pool: Pool, fold_imports: bool) -> Option<PoolSummary> {
+    let states =
+        || programs.iter().filter_map(|sites| Some((sites, sites.program.pools.get(&pool)?)));
+    let (peaked, peak) = states().max_by_key(|(_, state)| state.peak_bytes)?;
+    let last = programs.last()?;
+    Some(PoolSummary {
+        pool,
+        estimated: programs.iter().any(|sites| is_estimated(sites.program, pool)),
+        is_inner: false,
+        is_telling: false,
+        allocated: states().map(|(_, state)| state.allocated).sum(),
+        peak_bytes: peak.peak_bytes,
+        peak_ns: peak.peak_ns,
+        peak_step: Some(peak.peak_steps + 1).filter(|step| *step <= peaked.program.steps),
+        peak: Contents::of(peaked, &peak.peak(), fold_imports),
+        live: Contents::of(last, &last.program.live(pool), fold_imports),
+        timeline: programs.iter().flat_map(|sites| timeline(sites.program, pool)).collect(),
+    })
+}
+
+fn timeline(program: &Program, pool: Pool) -> impl Iterator<Item = Span> {
+    let at = program.identity.started_ns;
+    let empty = Span { start_ns: at, end_ns: at, low_bytes: 0, high_bytes: 0, end_bytes: 0 };
+    let spans = program.history.points().iter().scan(0, move |live_bytes, point| {
+        let (low_bytes, high_bytes) = match point.pools.iter().find(|change| change.pool == pool) {
+            Some(change) => {
+                *live_bytes = change.live_bytes;
+                (change.low_bytes, change.high_bytes)
+            }
+            None => (*live_bytes, *live_bytes),
+        };
+        Some(Span {
+            start_ns: point.start_ns,
+            end_ns: point.end_ns,
+            low_bytes,
+            high_bytes,
+            end_bytes: *live_bytes,
+        })
+    });
+    std::iter::once(empty).chain(spans)
+}

@@ -1,0 +1,30 @@
+//! memanalyze: reads a trace into `findings`, which are plain data, and has `render` show them.
+
+#![forbid(unsafe_code)]
+
+mod cli;
+mod commands;
+mod findings;
+mod render;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use cli::{Cli, Command};
+
+/// Bad usage or unreadable input.
+const TROUBLE: u8 = 2;
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let outcome = match cli.command {
+        Some(Command::Run(run)) => commands::run::run(&run),
+        Some(Command::Seal { trace }) => commands::seal::seal(&trace).map(|()| 0),
+        None => commands::summary::summarize(&cli.trace.unwrap_or_default(), &cli.view).map(|()| 0),
+    };
+    ExitCode::from(outcome.unwrap_or_else(|error| {
+        commands::complain(&error);
+        TROUBLE
+    }))
+}

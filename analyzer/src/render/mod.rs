@@ -1,0 +1,7 @@
+//! Shows findings: a module for each output. Nothing here computes a finding.
+
+pub mod json;
+pub mod svg;
+pub mod text;
+mod units;
+mod words;

@@ -1,0 +1,135 @@
+//! The charts, and the look that they share. Each title states a finding.
+
+mod leaks;
+mod peak;
+mod timeline;
+
+use plotters::coord::Shift;
+use plotters::coord::types::RangedCoordf64;
+use plotters::prelude::*;
+
+use super::units::unit_for;
+use super::words;
+use crate::findings::{Place, Summary};
+
+const WIDTH: u32 = 960;
+const HEADING_HEIGHT: u32 = 62;
+const MARGIN: i32 = 20;
+
+const INK: RGBColor = RGBColor(0x1f, 0x23, 0x28);
+const FAINT: RGBColor = RGBColor(0x59, 0x63, 0x6e);
+const GRID: RGBColor = RGBColor(0xe6, 0xe9, 0xec);
+const NEUTRAL: RGBColor = RGBColor(0xa8, 0xb0, 0xb8);
+const BLUE: RGBColor = RGBColor(0x00, 0x72, 0xb2);
+const VERMILION: RGBColor = RGBColor(0xd5, 0x5e, 0x00);
+
+/// From Okabe and Ito's palette, which the colour-blind can tell apart.
+const SITE_COLOURS: [RGBColor; 6] = [
+    VERMILION,
+    BLUE,
+    RGBColor(0x00, 0x9e, 0x73),
+    RGBColor(0xcc, 0x79, 0xa7),
+    RGBColor(0xe6, 0x9f, 0x00),
+    RGBColor(0x56, 0xb4, 0xe9),
+];
+
+type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
+type Chart<'a, 'b> = ChartContext<'a, SVGBackend<'b>, Cartesian2d<RangedCoordf64, RangedCoordf64>>;
+type Drawn<T = ()> = Result<T, DrawingAreaErrorKind<std::io::Error>>;
+
+/// File names and their contents. A trace with no process has nothing to draw.
+pub fn charts(summary: &Summary, rows: usize) -> anyhow::Result<Vec<(&'static str, String)>> {
+    let Some(main) = summary.main_process().filter(|main| !main.pools.is_empty()) else {
+        anyhow::bail!(
+            "there is nothing to chart: no allocation was recorded\nhelp: check --pool and --pid, if given"
+        );
+    };
+    let mut subject = words::fit(&words::command(&main.command), 80);
+    if summary.processes.len() > 1 {
+        subject += &format!("  (pid {})", main.pid);
+    }
+    if !words::warnings(summary).is_empty() {
+        subject += "  (see the summary's notes)";
+    }
+    Ok(vec![
+        ("memory.svg", timeline::draw(main, &subject)?),
+        ("peak.svg", peak::draw(main, &subject, rows)?),
+        ("leaks.svg", leaks::draw(summary, main, &subject)?),
+    ])
+}
+
+/// A chart with a heading, and a panel of each of `heights` below it.
+fn document(
+    (title, subject): (&str, &str),
+    heights: &[u32],
+    mut panel: impl FnMut(usize, &Area<'_>) -> Drawn,
+) -> Drawn<String> {
+    let mut svg = String::new();
+    {
+        let size = (WIDTH, HEADING_HEIGHT + heights.iter().sum::<u32>() + 8);
+        let root = SVGBackend::with_string(&mut svg, size).into_drawing_area();
+        root.fill(&WHITE)?;
+        root.draw_text(&words::fit(title, 92), &bold(20), (MARGIN, 16))?;
+        root.draw_text(subject, &font(15, &FAINT), (MARGIN, 42))?;
+        let mut rest = root.split_vertically(HEADING_HEIGHT).1;
+        for (index, height) in heights.iter().enumerate() {
+            let area;
+            (area, rest) = rest.split_vertically(*height);
+            panel(index, &area)?;
+        }
+        root.present()?;
+    }
+    Ok(svg)
+}
+
+fn font(size: u32, colour: &RGBColor) -> TextStyle<'static> {
+    ("sans-serif", size).into_font().color(colour)
+}
+
+fn bold(size: u32) -> TextStyle<'static> {
+    ("sans-serif", size, FontStyle::Bold).into_font().color(&INK)
+}
+
+/// A site has one colour in every chart.
+fn colour_of(place: &Place) -> RGBColor {
+    SITE_COLOURS.get(place.number.wrapping_sub(1)).copied().unwrap_or(NEUTRAL)
+}
+
+/// A captioned pair of axes with bytes upwards, from zero to a little above `most_bytes`. Also
+/// returns the bytes in a unit of that axis.
+fn byte_axes<'a, 'b>(
+    area: &'a Area<'b>,
+    caption: &str,
+    (x_name, x_range): (&str, std::ops::Range<f64>),
+    most_bytes: u64,
+) -> Drawn<(Chart<'a, 'b>, f64)> {
+    area.draw_text(&words::fit(caption, 110), &bold(16), (MARGIN, 12))?;
+    let (unit, unit_bytes) = unit_for(most_bytes as f64);
+    let x_range = x_range.start..x_range.end.max(x_range.start + 1e-3);
+    let mut chart = ChartBuilder::on(area)
+        .margin(MARGIN)
+        .margin_top(36)
+        .margin_bottom(2)
+        .x_label_area_size(42)
+        .y_label_area_size(58)
+        .build_cartesian_2d(x_range, 0.0..most_bytes.max(1) as f64 / unit_bytes * 1.15)?;
+    chart
+        .configure_mesh()
+        .disable_x_mesh()
+        .max_light_lines(0)
+        .bold_line_style(GRID)
+        .axis_style(FAINT)
+        .label_style(font(14, &FAINT))
+        .x_desc(x_name)
+        .y_desc(unit)
+        .y_labels(6)
+        .x_label_formatter(&tick)
+        .y_label_formatter(&tick)
+        .draw()?;
+    Ok((chart, unit_bytes))
+}
+
+/// With no more decimals than it needs.
+fn tick(value: &f64) -> String {
+    format!("{}", (value * 1e6).round() / 1e6)
+}

@@ -1,0 +1,113 @@
+//! The verdict.
+
+use memshim_trace::pool::PoolKind;
+
+use super::page::{BAD, DOUBTFUL, FAINT, GOOD, PLACE, PLAIN, Page};
+use crate::findings::{Judged, Leak, Summary};
+use crate::render::units::{count, counted, duration, size};
+use crate::render::words;
+
+/// Later suspects get one line each.
+const SHOWN_IN_FULL: usize = 3;
+
+pub fn verdict(page: &mut Page, summary: &Summary, rows: usize) {
+    if summary.leaks.is_empty() {
+        let main = summary.main_process();
+        let is_sure =
+            main.is_some_and(|main| main.judged != Judged::TooShort) && summary.lost_events == 0;
+        let (heading, grounds) = words::no_leak(main);
+        page.gap();
+        page.paragraph(if is_sure { GOOD } else { DOUBTFUL }, &heading.to_uppercase(), &grounds);
+    }
+    let (shown, others) = summary.leaks.split_at(summary.leaks.len().min(rows.max(1)));
+    for (rank, leak) in shown.iter().enumerate() {
+        if rank < SHOWN_IN_FULL {
+            in_full(page, leak, summary.processes.len() > 1);
+            continue;
+        }
+        if rank == SHOWN_IN_FULL {
+            page.gap();
+        }
+        let figures = format!("  {}, {} so far", words::rate(leak), size(leak.amount.bytes));
+        let site = format!("  (site {}, pid {})", leak.place.number, leak.pid);
+        page.line(&[
+            (BAD, "LEAK  "),
+            (PLACE, &words::fit_end(&words::line(&leak.place), 34)),
+            (PLAIN, &figures),
+            (FAINT, &site),
+        ]);
+    }
+    if !others.is_empty() {
+        page.line(&[(
+            FAINT,
+            &format!(
+                "      and {} (--top shows more)",
+                counted(others.len() as u64, "slower suspect")
+            ),
+        )]);
+    }
+}
+
+pub fn in_full(page: &mut Page, leak: &Leak, name_process: bool) {
+    let (place, about) = (&leak.place, words::about(leak.estimated));
+    let line = words::fit_end(&words::line(place), 50);
+    let subject = if place.site.is_some() { &line } else { "code outside Python" };
+    page.gap();
+    page.paragraph(
+        BAD,
+        "LEAK",
+        &format!(
+            "{subject} {}: {}, {about}{} so far",
+            words::keeps(leak),
+            words::rate(leak),
+            size(leak.amount.bytes)
+        ),
+    );
+    page.gap();
+
+    let mut whereabouts = String::new();
+    whereabouts.extend(place.site.as_ref().map(|site| format!(" in {}", site.qualified_name)));
+    whereabouts.extend(place.operator.as_ref().map(|operator| format!(", by {operator}")));
+    whereabouts.extend(name_process.then(|| format!(", pid {}", leak.pid)));
+    page.paragraph(FAINT, "  made at ", &format!("{line}{whereabouts}"));
+    if let Some(source) = place.site.as_ref().and_then(|site| site.source.as_ref()) {
+        page.line(&[(PLACE, &format!("              {source}"))]);
+    }
+
+    let part = |(pool, amount): &(memshim_trace::pool::Pool, memshim_trace::pool::Amount)| {
+        let noun = match pool.kind {
+            PoolKind::Mmap => "mapping",
+            kind if kind.holds_tensors() => "tensor",
+            _ => "block",
+        };
+        format!("{about}{} of {pool} in {}", size(amount.bytes), counted(amount.blocks, noun))
+    };
+    page.paragraph(
+        FAINT,
+        "  what    ",
+        &leak.parts.iter().map(part).collect::<Vec<_>>().join(", "),
+    );
+
+    let [from, to] =
+        [leak.floor.first(), leak.floor.last()].map(|end| end.map_or(0.0, |(x, _)| *x));
+    let span = match leak.per_step {
+        Some(_) => format!("steps {}-{}", count(from as u64), count(to as u64)),
+        None => format!("{} to {}", duration(from), duration(to)),
+    };
+    let evidence = format!(
+        "its floor rose in {} of {} samples, {span}   {}",
+        count(leak.rises as u64),
+        count(leak.floor.len() as u64 - 1),
+        sparkline(&leak.floor)
+    );
+    page.paragraph(FAINT, "  evidence", &evidence);
+}
+
+fn sparkline(floor: &[(f64, u64)]) -> String {
+    const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
+    const WIDTH: usize = 12;
+    let most = floor.iter().map(|(_, bytes)| *bytes).max().unwrap_or(0).max(1);
+    let columns = (0..WIDTH)
+        .filter_map(|column| floor.get(column * floor.len().saturating_sub(1) / (WIDTH - 1)));
+    columns.map(|(_, bytes)| BARS[(*bytes as f64 / most as f64 * 7.0).round() as usize]).collect()
+}

@@ -1,0 +1,147 @@
+//! The summary for a terminal: the verdict first, then the figures behind it.
+
+mod leaks;
+mod page;
+mod tables;
+
+use std::path::Path;
+
+use memshim_trace::model::State;
+use page::{COLUMNS, DOUBTFUL, FAINT, PLACE, PLAIN, Page, STRONG};
+use unicode_width::UnicodeWidthStr;
+
+use super::units::{count, counted, duration, seconds, size};
+use super::words;
+use crate::findings::{SiteDetail, Summary};
+
+pub struct Style<'a> {
+    /// The most rows in a table.
+    pub rows: usize,
+    pub colour: bool,
+    pub trace: &'a Path,
+}
+
+pub fn summary(summary: &Summary, style: &Style<'_>) -> String {
+    let mut page = Page::new(style.colour);
+    heading(&mut page, summary);
+    for warning in words::warnings(summary) {
+        page.gap();
+        page.paragraph(DOUBTFUL, "NOTE", &warning);
+    }
+    let Some(main) = summary.main_process() else { return page.finish() };
+    leaks::verdict(&mut page, summary, style.rows);
+    tables::processes(&mut page, summary, style.rows);
+    tables::pools(&mut page, main, summary.processes.len() > 1);
+
+    let telling = main.telling_pools();
+    for pool in &telling {
+        let title = format!("{}: {}", pool.pool, words::peak(pool));
+        tables::contents(&mut page, ("PEAK", &title), pool, &pool.peak, summary, style.rows);
+    }
+    let moment = match main.ending {
+        _ if main.script_ended => "ALIVE WHEN THE SCRIPT ENDED",
+        None if summary.state == State::Recording => "ALIVE NOW",
+        _ => "ALIVE AT THE LAST EVENT",
+    };
+    for pool in &telling {
+        let title = format!(
+            "{}: {}{}",
+            pool.pool,
+            words::about(pool.estimated),
+            size(pool.live.total.bytes)
+        );
+        tables::contents(&mut page, (moment, &title), pool, &pool.live, summary, style.rows);
+    }
+    next(&mut page, summary, style.trace);
+    page.finish()
+}
+
+fn heading(page: &mut Page, summary: &Summary) {
+    let mut facts = vec![counted(summary.processes.len() as u64, "process")];
+    facts.extend(summary.steps.map(|steps| counted(steps, "step")));
+    facts.extend([
+        duration(seconds(summary.last_event_ns)),
+        words::ending(summary.ending, summary.state),
+    ]);
+    let state = match summary.state {
+        State::Finished(_) => "trace complete",
+        State::Recording => "still recording",
+        State::Unsealed => "trace not sealed",
+        State::Cut { .. } | State::Damaged { .. } => "trace ends early",
+    };
+    let lost = match summary.lost_events {
+        0 => "no events".into(),
+        lost => counted(lost, "event"),
+    };
+    let facts = format!("{}   {state}, {lost} lost", facts.join(", "));
+    let command = words::clean(&words::command(&summary.command));
+    if command.width() + 3 + facts.len() <= COLUMNS {
+        page.line(&[
+            (STRONG, &command),
+            (PLAIN, if command.is_empty() { "" } else { "   " }),
+            (PLAIN, &facts),
+        ]);
+    } else {
+        page.line(&[(STRONG, &command)]);
+        page.line(&[(PLAIN, &facts)]);
+    }
+}
+
+fn next(page: &mut Page, summary: &Summary, trace: &Path) {
+    let trace =
+        trace.to_str().filter(|path| path.len() <= 40 && !path.contains(' ')).unwrap_or("TRACE");
+    let mut hints = vec![("--site 1", "the whole stack of site 1"), ("--svg charts", "charts")];
+    if summary.processes.iter().filter(|process| !process.is_minor()).count() > 1 {
+        hints.push(("--pid PID", "these tables for another process"));
+    }
+    page.gap();
+    page.line(&[(STRONG, "NEXT")]);
+    for (option, purpose) in hints {
+        page.line(&[(PLAIN, &format!("  memanalyze {trace} {option:<15}")), (FAINT, purpose)]);
+    }
+}
+
+pub fn site(detail: &SiteDetail<'_>, style: &Style<'_>) -> String {
+    let (mut page, place) = (Page::new(style.colour), detail.place);
+    page.line(&[(STRONG, &format!("SITE {}  ", place.number)), (PLACE, &words::line(place))]);
+    for leak in &detail.leaks {
+        leaks::in_full(&mut page, leak, true);
+    }
+    page.gap();
+    page.line(&[(
+        STRONG,
+        &format!(
+            "{:<28}{:>14}{:>12}{:>14}{:>12}",
+            "HOLDS", "at the peak", "blocks", "at the end", "blocks"
+        ),
+    )]);
+    for share in &detail.shares {
+        let [peak, live] = [share.at_peak, share.live]
+            .map(|held| format!("{:>14}{:>12}", size(held.bytes), count(held.blocks)));
+        page.line(&[(
+            PLAIN,
+            &format!("  pid {:<8}{:<14}{peak}{live}", share.pid, share.pool.to_string()),
+        )]);
+    }
+    page.gap();
+    page.paragraph(STRONG, "STACK", "of most of its bytes, outermost call first");
+    if place.outer_frames_left_out {
+        page.line(&[(FAINT, "  (outer frames left out: the stack is too deep)")]);
+    }
+    for frame in &place.stack {
+        let name = words::fit_end(&frame.qualified_name, 40);
+        let line =
+            words::fit_end(&format!("{}:{}", frame.file, frame.line), COLUMNS - 6 - name.width());
+        page.line(&[
+            (if frame.source.is_some() { PLACE } else { PLAIN }, &format!("  {line}")),
+            (FAINT, &format!(" in {name}")),
+        ]);
+        if let Some(source) = &frame.source {
+            page.line(&[(PLAIN, &format!("      {source}"))]);
+        }
+    }
+    if let Some(operator) = &place.operator {
+        page.line(&[(PLAIN, &format!("  {operator}"))]);
+    }
+    page.finish()
+}

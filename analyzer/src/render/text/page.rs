@@ -1,0 +1,67 @@
+//! A page of text that never passes 100 columns and never carries a control character.
+
+use anstyle::{AnsiColor, Style};
+use unicode_width::UnicodeWidthStr;
+
+use crate::render::words::{clean, fit};
+
+pub const COLUMNS: usize = 100;
+
+pub const PLAIN: Style = Style::new();
+pub const STRONG: Style = Style::new().bold();
+pub const FAINT: Style = Style::new().dimmed();
+pub const BAD: Style = AnsiColor::Red.on_default().bold();
+pub const GOOD: Style = AnsiColor::Green.on_default().bold();
+pub const DOUBTFUL: Style = AnsiColor::Yellow.on_default().bold();
+pub const PLACE: Style = AnsiColor::Cyan.on_default();
+
+pub struct Page {
+    text: String,
+    colour: bool,
+}
+
+impl Page {
+    pub fn new(colour: bool) -> Self {
+        Self { text: String::new(), colour }
+    }
+
+    /// One line. What does not fit is cut off.
+    pub fn line(&mut self, parts: &[(Style, &str)]) {
+        let last = parts.iter().rposition(|(_, text)| !text.trim().is_empty()).unwrap_or(0);
+        let mut room = COLUMNS;
+        for (index, (style, text)) in parts.iter().enumerate().take(last + 1) {
+            let text = fit(if index == last { text.trim_end() } else { text }, room);
+            let style = if self.colour { *style } else { PLAIN };
+            self.text += &format!("{style}{text}{style:#}");
+            room = room.saturating_sub(text.width());
+            if room == 0 {
+                break;
+            }
+        }
+        self.text.push('\n');
+    }
+
+    /// A heading, with its text wrapped beside it.
+    pub fn paragraph(&mut self, style: Style, heading: &str, text: &str) {
+        let (heading, text) = (format!("{heading}  "), clean(text));
+        let indent = " ".repeat(heading.len());
+        let options = textwrap::Options::new(COLUMNS - heading.len())
+            .word_splitter(textwrap::WordSplitter::NoHyphenation);
+        for (index, line) in textwrap::wrap(&text, options).iter().enumerate() {
+            self.line(&[(style, if index == 0 { &heading } else { &indent }), (PLAIN, line)]);
+        }
+    }
+
+    pub fn gap(&mut self) {
+        self.text.push('\n');
+    }
+
+    pub fn finish(self) -> String {
+        self.text
+    }
+}
+
+/// `text`, which is clean, padded on the right to `columns`.
+pub fn pad(text: &str, columns: usize) -> String {
+    format!("{text}{}", " ".repeat(columns.saturating_sub(text.width())))
+}

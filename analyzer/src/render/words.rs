@@ -1,0 +1,225 @@
+//! The wording that all outputs share, and the one way that a trace's text reaches a screen.
+
+use memshim_trace::event::BlindSpot;
+use memshim_trace::model::State;
+use memshim_trace::record::{Finish, How};
+use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
+
+use super::units::{count, counted, duration, seconds, size};
+use crate::findings::{Caveat, Judged, Leak, Place, PoolSummary, Process, Summary};
+
+/// Spells out what a terminal would obey, what would reorder a line and what XML forbids.
+pub fn clean(text: &str) -> String {
+    let is_unsafe = |c: char| {
+        c.is_control()
+            || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{fffe}' | '\u{ffff}')
+    };
+    text.chars()
+        .map(|c| if is_unsafe(c) { c.escape_default().to_string() } else { c.to_string() })
+        .collect()
+}
+
+/// Cleaned, and cut at its end to `columns`.
+pub fn fit(text: &str, columns: usize) -> String {
+    let text = clean(text);
+    if text.width() <= columns {
+        text
+    } else {
+        within(text.chars(), columns).chain(['…']).collect()
+    }
+}
+
+/// Cleaned, and cut at its start to `columns`.
+pub fn fit_end(text: &str, columns: usize) -> String {
+    let text = clean(text);
+    if text.width() <= columns {
+        return text;
+    }
+    let end: Vec<_> = within(text.chars().rev(), columns).chain(['…']).collect();
+    end.into_iter().rev().collect()
+}
+
+/// As many as leave room for an ellipsis.
+fn within(characters: impl Iterator<Item = char>, columns: usize) -> impl Iterator<Item = char> {
+    let mut used = 1;
+    characters.take_while(move |c| {
+        // A selector has no width of its own, but can widen the character before it.
+        used += c.width().unwrap_or(0).max(usize::from(*c == '\u{fe0f}'));
+        used <= columns
+    })
+}
+
+fn base_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
+}
+
+/// Without folders, which would push the telling part off the line.
+pub fn command(arguments: &[String]) -> String {
+    let short = |argument: &'_ String| match argument.starts_with('/') && !argument.ends_with('/') {
+        true => base_name(argument).to_owned(),
+        false => argument.clone(),
+    };
+    arguments.iter().map(short).collect::<Vec<_>>().join(" ")
+}
+
+/// `train.py:31`.
+pub fn line(place: &Place) -> String {
+    match &place.site {
+        Some(site) => format!("{}:{}", base_name(&site.file), site.line),
+        None => "no Python frame".into(),
+    }
+}
+
+/// The line's source text, or else the best hint at what it does.
+pub fn code(place: &Place) -> String {
+    let source = place.site.as_ref().and_then(|site| site.source.clone());
+    let function = place.site.as_ref().map(|site| format!("in {}", site.qualified_name));
+    source
+        .or(function)
+        .or(place.operator.as_ref().map(|name| format!("most by {name}")))
+        .unwrap_or_default()
+}
+
+pub fn ending(how: Option<How>, state: State) -> String {
+    match how {
+        Some(How::Exit(code)) => format!("exit {code}"),
+        Some(How::Vanished) => "killed".into(),
+        None if state == State::Recording => "running".into(),
+        Some(How::Exec) | None => "end unknown".into(),
+    }
+}
+
+/// Marks a figure that is not exact.
+pub fn about(estimated: bool) -> &'static str {
+    if estimated { "~" } else { "" }
+}
+
+/// "+390 KiB a step".
+pub fn rate(leak: &Leak) -> String {
+    let (bytes, unit) =
+        leak.per_step.map_or((leak.bytes_per_second, "second"), |rate| (rate.bytes, "step"));
+    format!("{}+{} a {unit}", about(leak.estimated), size(bytes.round() as u64))
+}
+
+/// "keeps 1,000 tensors more each step".
+pub fn keeps(leak: &Leak) -> String {
+    let (tensors, unit) =
+        leak.per_step.map_or((leak.tensors_per_second, "second"), |rate| (rate.tensors, "step"));
+    let is_whole = |value: f64| value >= 10.0 || (value - value.round()).abs() < 0.05;
+    match tensors {
+        ..=0.0 => format!("keeps more {} memory each {unit}", leak.pool),
+        ..0.95 if is_whole(1.0 / tensors) => {
+            format!("keeps a tensor more every {:.0} {unit}s", 1.0 / tensors)
+        }
+        0.95.. if is_whole(tensors) => {
+            format!("keeps {} more each {unit}", counted(tensors.round() as u64, "tensor"))
+        }
+        _ => format!("keeps {tensors:.2} tensors more each {unit}"),
+    }
+}
+
+/// The verdict where there is no suspect: a heading, and its grounds.
+pub fn no_leak(process: Option<&Process>) -> (&'static str, String) {
+    match process.map_or(Judged::TooShort, |process| process.judged) {
+        Judged::Steps(steps) => {
+            ("No leak", format!("no line grows steadily over steps 2-{}", count(steps)))
+        }
+        Judged::Seconds(work) => {
+            ("No leak", format!("no line grows steadily over {} of work", duration(work)))
+        }
+        Judged::TooShort => {
+            ("Too short", "this run is too short to tell a leak from warm-up".into())
+        }
+    }
+}
+
+/// "2.50 GiB at 3.1 s, in step 4".
+pub fn peak(pool: &PoolSummary) -> String {
+    let step = pool.peak_step.map(|step| format!(", in step {}", count(step))).unwrap_or_default();
+    format!(
+        "{}{} at {}{step}",
+        about(pool.estimated),
+        size(pool.peak_bytes),
+        duration(seconds(pool.peak_ns))
+    )
+}
+
+/// Everything that limits what the figures mean, most serious first.
+pub fn warnings(summary: &Summary) -> Vec<String> {
+    let until = duration(seconds(summary.last_event_ns));
+    let state = match summary.state {
+        State::Finished(Finish::ByRecorder) | State::Recording => None,
+        State::Finished(Finish::FromRings) => Some("The recorder died. The last events were taken from its rings.".into()),
+        State::Unsealed => Some(
+            "The recorder died. The last events were read from its rings; run `memanalyze seal` on \
+             the trace before you copy it."
+                .into(),
+        ),
+        State::Cut { at_byte } => Some(format!(
+            "The trace ends early, at byte {} and {until} into the run. Whatever came later is missing.",
+            count(at_byte)
+        )),
+        State::Damaged { at_byte } => Some(format!(
+            "The trace is damaged at byte {}, {until} into the run. It ends there.",
+            count(at_byte)
+        )),
+    };
+    let lost = (summary.lost_events > 0).then(|| {
+        format!(
+            "{} lost, because the recorder was stuck or gone, or a signal handler allocated \
+             inside a hook. Figures marked ~ are not exact.",
+            counted(summary.lost_events, "event")
+        )
+    });
+    state.into_iter().chain(lost).chain(summary.caveats.iter().map(caveat)).collect()
+}
+
+fn caveat(caveat: &Caveat) -> String {
+    match *caveat {
+        Caveat::Blind(BlindSpot::UnknownPython) => {
+            "No Python stacks: they need CPython 3.10 to 3.14, built with the GIL.".into()
+        }
+        Caveat::Blind(BlindSpot::UnknownTorch) => {
+            "No operators and no steps: this torch lacks the callback that memshim knows.".into()
+        }
+        Caveat::Blind(BlindSpot::ForeignMalloc) => {
+            "The heap was not recorded: another malloc comes first. Put libmemshim.so first in LD_PRELOAD.".into()
+        }
+        Caveat::Blind(BlindSpot::ContextsFull) => {
+            "The job had too many different stacks. Blocks of the later ones have no Python frame.".into()
+        }
+        Caveat::MissedReleases(blocks) => format!(
+            "The release of {} was not seen, so figures marked ~ may be too high.",
+            counted(blocks, "block")
+        ),
+        Caveat::ReservedUnseen => {
+            "cuda-reserved is incomplete: torch took device memory without cudaMalloc, as \
+             expandable_segments does. cuda-tensors is not affected."
+                .into()
+        }
+        Caveat::UntracedProcesses(processes) => {
+            format!("{} could not make a ring, and ran untraced.", counted(processes, "process"))
+        }
+        Caveat::SkippedRecords(records) => {
+            format!("{} of a newer memshim skipped. Upgrade memanalyze to see all.", counted(records, "record"))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn control_characters_are_spelled_out() {
+        assert_eq!(clean("a\x1b[2J\n\u{202e}é"), "a\\u{1b}[2J\\n\\u{202e}é");
+    }
+
+    #[test]
+    fn wide_characters_count_as_two_columns() {
+        assert_eq!(
+            [fit("訓練.py", 5), fit_end("a/訓練.py", 7), fit("abc", 3)],
+            ["訓練…", "…練.py", "abc"]
+        );
+    }
+}
