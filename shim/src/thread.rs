@@ -22,6 +22,8 @@ pub struct Thread {
     pub last_allocated: Cell<usize>,
     /// The block that `delete` has recorded and that `free` must therefore pass over.
     pub deleting: Cell<usize>,
+    /// The CPU tensor that was just recorded, so that torch's report of it can be passed over.
+    pub last_tensor: Cell<usize>,
     pub last_stamp: Cell<u64>,
     pub place: Place,
     pub operators: OpenOperators,

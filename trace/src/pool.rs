@@ -13,11 +13,19 @@ pub enum PoolKind {
     CpuTensors,
     CudaReserved,
     CudaTensors,
+    /// Tensors in shared memory or in a mapped file.
+    MappedTensors,
 }
 
 impl PoolKind {
-    pub const ALL: [Self; 5] =
-        [Self::Heap, Self::Mmap, Self::CpuTensors, Self::CudaReserved, Self::CudaTensors];
+    pub const ALL: [Self; 6] = [
+        Self::Heap,
+        Self::Mmap,
+        Self::CpuTensors,
+        Self::CudaReserved,
+        Self::CudaTensors,
+        Self::MappedTensors,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -26,11 +34,12 @@ impl PoolKind {
             Self::CpuTensors => "cpu-tensors",
             Self::CudaReserved => "cuda-reserved",
             Self::CudaTensors => "cuda-tensors",
+            Self::MappedTensors => "mapped-tensors",
         }
     }
 
     pub fn holds_tensors(self) -> bool {
-        matches!(self, Self::CpuTensors | Self::CudaTensors)
+        matches!(self, Self::CpuTensors | Self::CudaTensors | Self::MappedTensors)
     }
 
     /// The pool that hands out again what this one gives to a tensor allocator.
@@ -38,13 +47,15 @@ impl PoolKind {
         match self {
             Self::Heap | Self::Mmap => Some(Self::CpuTensors),
             Self::CudaReserved => Some(Self::CudaTensors),
-            Self::CpuTensors | Self::CudaTensors => None,
+            Self::CpuTensors | Self::CudaTensors | Self::MappedTensors => None,
         }
     }
 }
 
 /// A kind of memory on one device, or on the host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+// Copied as one word, which the fold does at every event.
+#[repr(align(4))]
 pub struct Pool {
     pub kind: PoolKind,
     /// The CUDA device, numbered as the process numbers it.

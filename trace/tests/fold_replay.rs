@@ -53,11 +53,13 @@ enum Action {
 
 fn actions(most: usize) -> impl Strategy<Value = Vec<Action>> {
     let pool = || proptest::sample::select(&POOLS[..]);
+    // Fibonacci numbers apart, so that they compete for the same slots of the table.
+    let address = || (0..12u64).prop_map(|index| index / 4 + index % 4 * 832_040);
     let context = || (0..=CONTEXTS).prop_map(ContextId);
     let action = prop_oneof![
-        40 => (pool(), 0..12u64, 0..1000u64, context())
+        40 => (pool(), address(), 0..1000u64, context())
             .prop_map(|(pool, address, size, context)| Action::Toggle { pool, address, size, context }),
-        3 => (pool(), 0..12u64).prop_map(|(pool, address)| Action::FailedResize { pool, address }),
+        3 => (pool(), address()).prop_map(|(pool, address)| Action::FailedResize { pool, address }),
         5 => (0..40u64, 1..15u64, context())
             .prop_map(|(address, size, context)| Action::Map { address, size, context }),
         5 => (0..40u64, 0..15u64).prop_map(|(address, size)| Action::Unmap { address, size }),

@@ -159,12 +159,13 @@ impl Process {
         self.largest_peak_bytes < MINOR_BYTES
     }
 
-    /// The pools whose contents say most, tensors first and the larger first.
+    /// The pools whose contents say most, the larger first. Tensors lead unless they are dwarfed.
     pub fn telling_pools(&self) -> Vec<&PoolSummary> {
+        let weight = |pool: &PoolSummary| {
+            pool.peak_bytes.saturating_mul(if pool.pool.kind.holds_tensors() { 10 } else { 1 })
+        };
         let mut pools: Vec<_> = self.pools.iter().filter(|pool| pool.is_telling).collect();
-        pools.sort_by_key(|pool| {
-            std::cmp::Reverse((pool.pool.kind.holds_tensors(), pool.peak_bytes))
-        });
+        pools.sort_by_key(|pool| std::cmp::Reverse(weight(pool)));
         pools
     }
 }

@@ -61,7 +61,10 @@ pub fn of(programs: &[Sites<'_>], fold_imports: bool) -> Vec<PoolSummary> {
         summary.is_inner =
             outer.is_some_and(|(outer, most)| outer.inner() == Some(pool) && most >= bytes);
         summary.is_telling = match pool.kind {
-            PoolKind::Heap | PoolKind::CpuTensors | PoolKind::CudaTensors => true,
+            PoolKind::Heap
+            | PoolKind::CpuTensors
+            | PoolKind::CudaTensors
+            | PoolKind::MappedTensors => true,
             PoolKind::Mmap => (summary.peak.total - summary.peak.imports).bytes > heap_bytes,
             // Which line happened to make torch take a segment says little.
             PoolKind::CudaReserved => !pool.inner().is_some_and(|inner| present.contains(&inner)),

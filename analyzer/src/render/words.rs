@@ -94,27 +94,33 @@ pub fn about(estimated: bool) -> &'static str {
     if estimated { "~" } else { "" }
 }
 
-/// "+390 KiB a step".
-pub fn rate(leak: &Leak) -> String {
-    let (bytes, unit) =
-        leak.per_step.map_or((leak.bytes_per_second, "second"), |rate| (rate.bytes, "step"));
-    format!("{}+{} a {unit}", about(leak.estimated), size(bytes.round() as u64))
+/// The bytes and tensors that a leak gains, and in what.
+fn pace(leak: &Leak) -> (String, f64, &'static str) {
+    let per_second = (leak.bytes_per_second, leak.tensors_per_second, "second");
+    let (bytes, tensors, unit) =
+        leak.per_step.map_or(per_second, |rate| (rate.bytes, rate.tensors, "step"));
+    (format!("{}{}", about(leak.estimated), size(bytes.round() as u64)), tensors, unit)
 }
 
-/// "keeps 1,000 tensors more each step".
+/// "+390 KiB a step".
+pub fn rate(leak: &Leak) -> String {
+    let (bytes, _, unit) = pace(leak);
+    format!("+{bytes} a {unit}")
+}
+
+/// "keeps 1,000 more tensors a step (+390 KiB)".
 pub fn keeps(leak: &Leak) -> String {
-    let (tensors, unit) =
-        leak.per_step.map_or((leak.tensors_per_second, "second"), |rate| (rate.tensors, "step"));
+    let (bytes, tensors, unit) = pace(leak);
     let is_whole = |value: f64| value >= 10.0 || (value - value.round()).abs() < 0.05;
     match tensors {
-        ..=0.0 => format!("keeps more {} memory each {unit}", leak.pool),
+        ..=0.0 => format!("keeps {bytes} more of {} a {unit}", leak.pool),
         ..0.95 if is_whole(1.0 / tensors) => {
-            format!("keeps a tensor more every {:.0} {unit}s", 1.0 / tensors)
+            format!("keeps a tensor every {:.0} {unit}s (+{bytes} a {unit})", 1.0 / tensors)
         }
         0.95.. if is_whole(tensors) => {
-            format!("keeps {} more each {unit}", counted(tensors.round() as u64, "tensor"))
+            format!("keeps {} a {unit} (+{bytes})", counted(tensors.round() as u64, "more tensor"))
         }
-        _ => format!("keeps {tensors:.2} tensors more each {unit}"),
+        _ => format!("keeps {tensors:.2} more tensors a {unit} (+{bytes})"),
     }
 }
 

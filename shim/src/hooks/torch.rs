@@ -28,6 +28,7 @@ pub unsafe extern "C-unwind" fn alloc_cpu(size: usize) -> *mut c_void {
     };
     if !block.is_null() {
         recording::allocate(Pool::CPU_TENSORS, block.addr(), size);
+        Thread::current().last_tensor.set(block.addr());
     }
     block
 }
@@ -39,6 +40,7 @@ pub unsafe extern "C-unwind" fn free_cpu(block: *mut c_void) {
     let Some(real) = real(&REAL, c"_ZN3c108free_cpuEPv") else { return };
     if !block.is_null() {
         recording::release(PoolKind::CpuTensors, block.addr());
+        Thread::current().last_tensor.set(0);
     }
     // SAFETY: the mangled name fixes the signature, and the argument is the caller's.
     unsafe { real.function::<unsafe extern "C-unwind" fn(*mut c_void)>()(block) }
@@ -52,10 +54,12 @@ pub struct Device {
     index: i8,
 }
 
+const CPU: i8 = 0;
 const CUDA: i8 = 1;
 
 /// `c10::reportMemoryUsageToProfiler`. The CUDA caching allocator calls it for every block, with
 /// no profiler on, and under the device's lock: so the order is right, and the GIL is off limits.
+/// So does the allocator of shared memory and mapped files.
 #[unsafe(export_name = "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE")]
 pub unsafe extern "C-unwind" fn report_usage(
     block: *mut c_void,
@@ -65,10 +69,15 @@ pub unsafe extern "C-unwind" fn report_usage(
     device: Device,
 ) {
     static REAL: Lazy = Lazy::new();
-    // While torch's profiler runs, CPU blocks come this way too. `alloc_cpu` has counted those.
-    if device.kind == CUDA {
+    let pool = match device.kind {
+        CUDA => Some(Pool { kind: PoolKind::CudaTensors, device: u8::try_from(device.index).ok() }),
+        // While torch's profiler runs, it also reports the block that `alloc_cpu` has just counted.
+        CPU if Thread::current().last_tensor.take() == block.addr() => None,
+        CPU => Some(Pool::host(PoolKind::MappedTensors)),
+        _ => None,
+    };
+    if let Some(pool) = pool.filter(|_| !block.is_null()) {
         operator::follow();
-        let pool = Pool { kind: PoolKind::CudaTensors, device: u8::try_from(device.index).ok() };
         match usize::try_from(size) {
             Ok(size) => recording::allocate(pool, block.addr(), size),
             Err(_) => recording::release(pool.kind, block.addr()),

@@ -1,8 +1,9 @@
 //! The live blocks of a program, by address.
 //!
-//! Blocks born since the last checkpoint wait in a small table of their own, which stays in the
-//! cache and is where most of them die. Only the survivors reach the large table, and only they
-//! are reported as changes.
+//! Most blocks die within a few events, so there are three ages. A new block goes into a
+//! direct-mapped slot, where finding it takes one comparison. If another block needs the slot, it
+//! moves to a small table of the young. Only what survives until a checkpoint reaches the large
+//! table, and only that is reported as a change.
 
 use std::collections::BTreeMap;
 
@@ -25,12 +26,21 @@ pub enum BlockChange {
     Died(PoolKind, u64),
 }
 
+const SLOT_BITS: u32 = 11;
+
 #[derive(Default)]
 struct Table {
+    /// Empty until the first block.
+    newest: Vec<Option<(u64, Block)>>,
     young: Map<u64, Block>,
     old: Map<u64, Block>,
-    /// Used in place of the other two where blocks can be cut.
+    /// Used in place of the others where blocks can be cut.
     ranges: BTreeMap<u64, Block>,
+}
+
+#[inline(always)]
+fn slot_of(address: u64) -> usize {
+    (address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - SLOT_BITS)) as usize
 }
 
 /// A table per kind of pool: a tensor has the address of the heap block that it lies in, while
@@ -48,8 +58,8 @@ impl Blocks {
         kind == PoolKind::Mmap
     }
 
-    /// Returns the block that had this address, if it is young. An old one turns up at the next
-    /// checkpoint.
+    /// Returns a block whose address has been taken again. That comes to light here or later, at
+    /// the next checkpoint at the latest.
     #[inline(always)]
     pub fn insert(&mut self, address: u64, block: Block) -> Option<Block> {
         let table = &mut self.tables[block.pool.kind as usize];
@@ -57,11 +67,27 @@ impl Blocks {
             self.changes.push(BlockChange::Born(address, block));
             return table.ranges.insert(address, block);
         }
-        table.young.insert(address, block)
+        if table.newest.is_empty() {
+            table.newest.resize(1 << SLOT_BITS, None);
+        }
+        match table.newest[slot_of(address)].replace((address, block))? {
+            (same, stale) if same == address => Some(stale),
+            (other, displaced) => table.young.insert(other, displaced),
+        }
     }
 
     #[inline(always)]
     pub fn remove(&mut self, kind: PoolKind, address: u64) -> Option<Block> {
+        let table = &mut self.tables[kind as usize];
+        let slot = table.newest.get_mut(slot_of(address));
+        match slot.and_then(|slot| slot.take_if(|(at, _)| *at == address)) {
+            Some((_, block)) => Some(block),
+            None => self.remove_older(kind, address),
+        }
+    }
+
+    #[inline(never)]
+    fn remove_older(&mut self, kind: PoolKind, address: u64) -> Option<Block> {
         let table = &mut self.tables[kind as usize];
         if let Some(block) = table.young.remove(&address) {
             return Some(block);
@@ -92,7 +118,8 @@ impl Blocks {
         let mut stale = Vec::new();
         for table in &mut self.tables {
             let survivors = table.young.len();
-            for (address, block) in table.young.drain() {
+            let newest = table.newest.iter_mut().filter_map(Option::take);
+            for (address, block) in table.young.drain().chain(newest) {
                 changes.push(BlockChange::Born(address, block));
                 stale.extend(table.old.insert(address, block));
             }
@@ -122,17 +149,14 @@ impl Blocks {
         }
     }
 
+    /// The blocks that were live at the last checkpoint, if nothing has happened since.
     pub fn iter(&self) -> impl Iterator<Item = (u64, Block)> + '_ {
         let tables = self.tables.iter();
-        let entries =
-            tables.flat_map(|table| table.young.iter().chain(&table.old).chain(&table.ranges));
+        let entries = tables.flat_map(|table| table.old.iter().chain(&table.ranges));
         entries.map(|(address, block)| (*address, *block))
     }
 
     pub fn count(&self) -> usize {
-        self.tables
-            .iter()
-            .map(|table| table.young.len() + table.old.len() + table.ranges.len())
-            .sum()
+        self.tables.iter().map(|table| table.old.len() + table.ranges.len()).sum()
     }
 }

@@ -1,7 +1,8 @@
 //! A program's memory over time, in a bounded number of points.
 //!
 //! When there are too many, neighbours are merged. A merged point keeps the lowest and highest
-//! values of its parts, so thinning hides neither a spike nor a floor.
+//! values of its parts, so thinning hides neither a spike nor a floor. A point in which a step
+//! ends also ends with a step, so that rates per step stay exact.
 
 use crate::context::ContextId;
 use crate::pool::{Amount, Pool};
@@ -12,7 +13,7 @@ const MAX_POINTS: usize = 2048;
 #[derive(Default)]
 pub struct History {
     points: Vec<Point>,
-    /// A point is full at 2 to the power of this many intervals.
+    /// A merged point has fewer than 2 to the power of this many intervals.
     doublings: u32,
 }
 
@@ -65,15 +66,14 @@ impl History {
         }
     }
 
-    fn add(&mut self, point: Point) {
-        match self.points.last_mut() {
-            Some(last)
-                if last.intervals >> self.doublings == 0 && last.teardown == point.teardown =>
-            {
-                last.absorb(point);
-            }
-            _ => self.points.push(point),
+    fn add(&mut self, mut point: Point) {
+        while let Some(mut last) =
+            self.points.pop_if(|last| last.can_absorb(&point, self.doublings))
+        {
+            last.absorb(point);
+            point = last;
         }
+        self.points.push(point);
     }
 }
 
@@ -88,6 +88,16 @@ impl Point {
             pools: Vec::with_capacity(interval.pools.len()),
             intervals: 1,
         }
+    }
+
+    fn ends_a_step(&self) -> bool {
+        self.steps_after > self.steps_before
+    }
+
+    fn can_absorb(&self, later: &Self, doublings: u32) -> bool {
+        (self.intervals + later.intervals) >> doublings == 0
+            && self.teardown == later.teardown
+            && (!self.ends_a_step() || later.ends_a_step())
     }
 
     fn absorb(&mut self, later: Self) {

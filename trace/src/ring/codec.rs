@@ -99,18 +99,34 @@ pub fn encode<R>(stamp: u64, event: Event<'_>, put: impl FnOnce(&[u64]) -> R) ->
     }
 }
 
-/// The event at the start of `words` and its length, or `None` if they hold no event.
+/// Passes the event at the start of `words` to `take` and returns its length, or `None` if they
+/// hold no event. The heap's events each get their own inlined copy of `take`, and so stay in
+/// registers: building them in memory first cost the recorder a quarter of its time.
 #[inline(always)]
-pub fn decode(words: &[u64]) -> Option<(Event<'_>, usize)> {
+pub fn decode(words: &[u64], mut take: impl FnMut(Event<'_>)) -> Option<usize> {
     let (head, body) = words.split_first()?;
-    let context = |parent: u32, label| Event::Context(Context { parent: ContextId(parent), label });
-    Some(match (*head as u8, body) {
+    match (*head as u8, body) {
         (HEAP_ALLOCATE, &[address, packed, ..]) => {
             let (size, context) = halves(packed);
             let (size, context) = (u64::from(size), ContextId(context));
-            (Event::Allocate { pool: Pool::HEAP, address, size, context }, 3)
+            take(Event::Allocate { pool: Pool::HEAP, address, size, context });
+            Some(3)
         }
-        (HEAP_RELEASE, &[address, ..]) => (Event::Release { kind: PoolKind::Heap, address }, 2),
+        (HEAP_RELEASE, &[address, ..]) => {
+            take(Event::Release { kind: PoolKind::Heap, address });
+            Some(2)
+        }
+        (tag, body) => {
+            let (event, length) = decode_rare(tag, body)?;
+            take(event);
+            Some(length)
+        }
+    }
+}
+
+fn decode_rare(tag: u8, body: &[u64]) -> Option<(Event<'_>, usize)> {
+    let context = |parent: u32, label| Event::Context(Context { parent: ContextId(parent), label });
+    Some(match (tag, body) {
         (ALLOCATE, &[address, size, owner, ..]) => {
             let (pool, context) = unpack_owner(owner)?;
             (Event::Allocate { pool, address, size, context }, 4)
@@ -194,8 +210,8 @@ mod tests {
         for event in events.into_iter().chain(contexts) {
             let words = words(event);
             assert_eq!(stamp_of(words[0]), 77);
-            assert_eq!(decode(&words), Some((event, words.len())));
-            assert_eq!(decode(&words[..words.len() - 1]), None, "{event:?} cut short");
+            assert_eq!(decode(&words, |read| assert_eq!(read, event)), Some(words.len()));
+            assert_eq!(decode(&words[..words.len() - 1], |_| ()), None, "{event:?} cut short");
         }
     }
 
@@ -203,6 +219,7 @@ mod tests {
     fn a_long_name_keeps_its_end() {
         let name = [vec![b'a'; 5000], b"/train.py".to_vec()].concat();
         let words = words(Event::Name(&name));
-        assert_eq!(decode(&words).unwrap().0, Event::Name(&name[name.len() - MAX_NAME_BYTES..]));
+        let end = Event::Name(&name[name.len() - MAX_NAME_BYTES..]);
+        assert_eq!(decode(&words, |read| assert_eq!(read, end)), Some(words.len()));
     }
 }

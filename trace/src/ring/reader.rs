@@ -113,12 +113,16 @@ impl Harvest {
                     heads.push(Reverse((stamp, index)));
                     break;
                 }
-                let Some((event, length)) = codec::decode(left) else {
+                let decoded = codec::decode(
+                    left,
+                    #[inline(always)]
+                    |event| take(stamp, event),
+                );
+                let Some(length) = decoded else {
                     garbled += 1;
                     left = &[];
                     break;
                 };
-                take(stamp, event);
                 left = &left[length..];
             }
             run.left.start = run.left.end - left.len();

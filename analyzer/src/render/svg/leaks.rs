@@ -17,12 +17,8 @@ pub fn draw(summary: &Summary, main: &Process, subject: &str) -> Drawn<String> {
             timeline::panel(area, pools[index])
         });
     };
-    let title = format!(
-        "{} {}: {}",
-        words::fit_end(&words::line(&worst.place), 30),
-        words::keeps(worst),
-        words::rate(worst)
-    );
+    let title =
+        format!("{} {}", words::fit_end(&words::line(&worst.place), 30), words::keeps(worst));
     let panels = summary.leaks.len().min(MOST_PANELS);
     let heights = vec![if panels == 1 { 320 } else { timeline::PANEL_HEIGHT }; panels];
     document((&title, subject), &heights, |index, area| panel(area, &summary.leaks[index]))

@@ -103,7 +103,7 @@ fn byte_axes<'a, 'b>(
     (x_name, x_range): (&str, std::ops::Range<f64>),
     most_bytes: u64,
 ) -> Drawn<(Chart<'a, 'b>, f64)> {
-    area.draw_text(&words::fit(caption, 110), &bold(16), (MARGIN, 12))?;
+    area.draw_text(&words::fit(caption, 100), &bold(16), (MARGIN, 12))?;
     let (unit, unit_bytes) = unit_for(most_bytes as f64);
     let x_range = x_range.start..x_range.end.max(x_range.start + 1e-3);
     let mut chart = ChartBuilder::on(area)

@@ -28,7 +28,7 @@ pub fn verdict(page: &mut Page, summary: &Summary, rows: usize) {
         if rank == SHOWN_IN_FULL {
             page.gap();
         }
-        let figures = format!("  {}, {} so far", words::rate(leak), size(leak.amount.bytes));
+        let figures = format!("  {}, holds {}", words::rate(leak), size(leak.amount.bytes));
         let site = format!("  (site {}, pid {})", leak.place.number, leak.pid);
         page.line(&[
             (BAD, "LEAK  "),
@@ -56,12 +56,7 @@ pub fn in_full(page: &mut Page, leak: &Leak, name_process: bool) {
     page.paragraph(
         BAD,
         "LEAK",
-        &format!(
-            "{subject} {}: {}, {about}{} so far",
-            words::keeps(leak),
-            words::rate(leak),
-            size(leak.amount.bytes)
-        ),
+        &format!("{subject} {} and holds {about}{}", words::keeps(leak), size(leak.amount.bytes)),
     );
     page.gap();
 
@@ -101,6 +96,11 @@ pub fn in_full(page: &mut Page, leak: &Leak, name_process: bool) {
         sparkline(&leak.floor)
     );
     page.paragraph(FAINT, "  evidence", &evidence);
+    if leak.pool.kind == PoolKind::Mmap && place.site.is_some() {
+        let doubt = "Python keeps its small objects in mappings of 1 MiB or less. If these are such, \
+                     this line opened them, but any line may have made the objects.";
+        page.paragraph(FAINT, "  mind    ", doubt);
+    }
 }
 
 fn sparkline(floor: &[(f64, u64)]) -> String {

@@ -1,0 +1,37 @@
+"""How to start a workload under each tool."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+RELEASE = HERE.parent / "target" / "release"
+TOOLS = ["bare", "memshim", "memray"]
+WORKLOADS = ["tiny_ops", "gpt_train", "resnet_train", "malloc_storm"]
+
+
+def prepare(name: str, steps: int | None, folder: Path) -> list[str]:
+    """The script and arguments of a workload. A step of the storm is 100,000 allocations."""
+    if name not in WORKLOADS:
+        sys.exit(f"there is no workload {name!r}; choose from {', '.join(WORKLOADS)}")
+    if name != "malloc_storm":
+        return [str(HERE / "workloads" / f"{name}.py"), *([f"--steps={steps}"] if steps else [])]
+    library = folder / "malloc_storm.so"
+    source = HERE / "workloads" / "malloc_storm.c"
+    subprocess.run(["cc", "-O2", "-pthread", "-shared", "-fPIC", source, "-o", library], check=True)
+    allocations = [str(steps * 100_000)] if steps else []
+    return [str(HERE / "workloads" / "call_main.py"), str(library), "4", *allocations]
+
+
+def launch(tool: str, workload: list[str], trace: Path) -> tuple[list[str], dict[str, str]]:
+    """The command and its environment, with the tool's default settings."""
+    environment = {name: value for name, value in os.environ.items() if "MEMSHIM" not in name}
+    environment["OMP_NUM_THREADS"] = "1"
+    command = [sys.executable]
+    if tool == "memshim":
+        shim = str(RELEASE / "libmemshim.so")
+        environment.update(LD_PRELOAD=shim, MEMSHIM_OUT=str(trace), MEMSHIM_QUIET="1")
+    elif tool == "memray":
+        command += ["-m", "memray", "run", "--quiet", "--output", str(trace)]
+    return command + workload, environment
