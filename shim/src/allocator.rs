@@ -62,8 +62,10 @@ unsafe impl GlobalAlloc for Allocator {
                 unsafe { mm::mmap_anonymous(null_mut(), layout.size(), access, MapFlags::PRIVATE) };
             return mapped.map_or(null_mut(), <*mut _>::cast);
         }
-        let mut block = from_arena(layout.size(), layout.align()).cast();
-        if let (true, Some(next)) = (block == null_mut(), crate::next::functions()) {
+        let mut block = from_arena(layout.size(), layout.align()).cast::<std::ffi::c_void>();
+        if block.is_null()
+            && let Some(next) = crate::next::functions()
+        {
             // SAFETY: the alignment is a power of two and a multiple of a pointer's size.
             unsafe { (next.posix_memalign)(&mut block, layout.align().max(8), layout.size()) };
         }

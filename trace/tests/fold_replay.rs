@@ -43,6 +43,10 @@ enum Action {
         address: u64,
         size: u64,
     },
+    FailedUnmap {
+        address: u64,
+        size: u64,
+    },
     Step,
     ScriptEnd,
     Wait,
@@ -63,6 +67,7 @@ fn actions(most: usize) -> impl Strategy<Value = Vec<Action>> {
         5 => (0..40u64, 1..15u64, context())
             .prop_map(|(address, size, context)| Action::Map { address, size, context }),
         5 => (0..40u64, 0..15u64).prop_map(|(address, size)| Action::Unmap { address, size }),
+        2 => (0..40u64, 0..15u64).prop_map(|(address, size)| Action::FailedUnmap { address, size }),
         4 => Just(Action::Step),
         1 => Just(Action::ScriptEnd),
         4 => Just(Action::Wait),
@@ -125,6 +130,10 @@ impl Naive {
                 self.mapped.retain(|byte, _| !(address..address + size).contains(byte));
                 vec![Event::LiftRange { kind: PoolKind::Mmap, address, size, thread: THREAD }]
             }
+            Action::FailedUnmap { address, size } => vec![
+                Event::LiftRange { kind: PoolKind::Mmap, address, size, thread: THREAD },
+                Event::Restore { thread: THREAD },
+            ],
             Action::Step => {
                 self.steps += 1;
                 vec![Event::Step]

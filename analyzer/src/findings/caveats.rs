@@ -32,13 +32,9 @@ pub fn of(trace: &Trace) -> Vec<Caveat> {
             }
         }
     }
-    let counted: [(u64, fn(u64) -> Caveat); 3] = [
-        (missed, Caveat::MissedReleases),
-        (trace.untraced_processes, Caveat::UntracedProcesses),
-        (trace.skipped_records, Caveat::SkippedRecords),
-    ];
-    caveats.extend(
-        counted.into_iter().filter(|(count, _)| *count > 0).map(|(count, caveat)| caveat(count)),
-    );
+    let if_any = |count: u64, caveat: fn(u64) -> Caveat| (count > 0).then(|| caveat(count));
+    caveats.extend(if_any(missed, Caveat::MissedReleases));
+    caveats.extend(if_any(trace.untraced_processes, Caveat::UntracedProcesses));
+    caveats.extend(if_any(trace.skipped_records, Caveat::SkippedRecords));
     caveats.into_iter().collect()
 }

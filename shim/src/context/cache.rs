@@ -6,6 +6,7 @@
 use bytemuck::Zeroable;
 use memshim_trace::context::{ContextId, Label};
 
+use super::backward;
 use super::python::{Frame, Position, Python};
 use super::table::{self, Table};
 use crate::recording::Pen;
@@ -58,9 +59,9 @@ pub fn with(
 impl Cache {
     #[inline(never)]
     pub fn stack(&mut self, pen: &mut Pen<'_>, top: Option<Frame>) -> Option<ContextId> {
-        let Some((python, top)) = Python::get().zip(top) else { return Some(ContextId::ROOT) };
+        let mut context = backward::base(pen);
+        let Some((python, top)) = Python::get().zip(top) else { return Some(context) };
         let (depth, whole) = python.walk(top, &mut self.walk);
-        let mut context = ContextId::ROOT;
         if !whole {
             context = self.edges.labelled(pen, context, FRAMES_LEFT_OUT, Label::FramesLeftOut)?;
         }
@@ -88,6 +89,9 @@ impl Cache {
             context = self.edges.follow(pen, context, *position, define)?;
             *slot = (*position, context.0);
             self.last_depth += 1;
+        }
+        if let Some(innermost) = self.walk.get(..depth)?.first() {
+            backward::notice(pen, innermost.code, context);
         }
         Some(context)
     }

@@ -4,6 +4,7 @@
 //! allocations happen inside a torch operator, while the frame that called it stands still. So the
 //! stack is walked at an operator's first allocation, and the others reuse the answer.
 
+mod backward;
 mod cache;
 mod layout;
 pub mod operator;

@@ -128,6 +128,12 @@ impl OpenOperators {
         self.innermost().filter(|open| open.caller.get() == top)
     }
 
+    /// The outermost operator, if no Python frame called it.
+    #[inline]
+    pub fn outside_python(&self) -> Option<&Open> {
+        self.open.first().filter(|open| !self.is_empty() && open.caller.get().is_none())
+    }
+
     /// After a fork, the contexts are the parent's.
     pub fn forget_contexts(&self) {
         self.open.iter().for_each(|open| open.context.set(ContextId::ROOT));

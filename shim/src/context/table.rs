@@ -85,6 +85,7 @@ impl Table {
                     Function { file: file?, name: name?, qualified_name: qualified_name? };
                 make_room(&mut self.functions, &mut self.full, pen)?;
                 self.functions.insert(at.code, function);
+                super::backward::learn(python, at);
                 function
             }
         };

@@ -7,7 +7,7 @@
 use std::ptr::null_mut;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64};
 
 use memshim_recorder::spool::RingFile;
 use memshim_trace::ring::clock::Clock;
@@ -24,6 +24,8 @@ pub struct Process {
     pub seats: Seats,
     pub contexts: Mutex<Table>,
     pub script_ended: AtomicBool,
+    /// The context of the latest call into autograd's engine.
+    pub backward_caller: AtomicU32,
     /// The recorder's heartbeat when a thread last gave up waiting for it.
     pub(super) gave_up_at: AtomicU64,
 }
@@ -66,6 +68,7 @@ impl Process {
             seats: Seats::new(),
             contexts: Mutex::default(),
             script_ended: AtomicBool::new(false),
+            backward_caller: AtomicU32::new(0),
             gave_up_at: AtomicU64::new(Self::NEVER_GAVE_UP),
         }));
         PAGE.process.store(process, Release);

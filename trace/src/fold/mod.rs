@@ -157,15 +157,15 @@ impl Fold {
         if block.context.0 > MAX_CONTEXTS {
             block.context = ContextId::ROOT;
         }
-        if Blocks::has_ranges(block.pool.kind) {
-            // A new mapping replaces whatever lay there.
-            self.cut(block.pool.kind, address, address.saturating_add(block.size));
-        }
         self.insert(address, block).count_allocation(block.size);
     }
 
     #[inline(always)]
     fn insert(&mut self, address: u64, block: Block) -> &mut Ledger {
+        if Blocks::has_ranges(block.pool.kind) {
+            // A mapping replaces whatever lay there, which for a restored one is its own remains.
+            self.cut(block.pool.kind, address, address.saturating_add(block.size));
+        }
         if let Some(stale) = self.blocks.insert(address, block) {
             self.ledger(stale.pool).remove_missed(stale.context, stale.size);
         }
@@ -175,9 +175,9 @@ impl Fold {
         ledger
     }
 
-    /// Takes the addresses `start..end` out of a pool, and returns the pieces that lay there.
+    /// Takes the addresses `start..end` out of a pool, and returns the blocks that were hit.
     fn cut(&mut self, kind: PoolKind, start: u64, end: u64) -> Vec<(u64, Block)> {
-        let mut pieces = Vec::new();
+        let mut hit = Vec::new();
         while let Some((address, block)) = self.blocks.remove_overlapping(kind, start, end) {
             let block_end = address.saturating_add(block.size);
             let (from, to) = (address.max(start), block_end.min(end));
@@ -189,9 +189,9 @@ impl Fold {
                 }
             }
             self.ledger(block.pool).trim(block.context, to - from, remains);
-            pieces.push((from, Block { size: to - from, ..block }));
+            hit.push((address, block));
         }
-        pieces
+        hit
     }
 
     #[inline(always)]

@@ -10,10 +10,13 @@ use crate::record::{Interval, Mark};
 
 const MAX_POINTS: usize = 2048;
 
+/// An interval weighs 1, and this if it ends a step: a long start-up is thinned before a short loop.
+const STEP_WEIGHT: u64 = 32;
+
 #[derive(Default)]
 pub struct History {
     points: Vec<Point>,
-    /// A merged point has fewer than 2 to the power of this many intervals.
+    /// A merged point weighs less than 2 to the power of this.
     doublings: u32,
 }
 
@@ -28,7 +31,7 @@ pub struct Point {
     pub teardown: bool,
     /// The pools that had events.
     pub pools: Vec<PoolPoint>,
-    intervals: u64,
+    weight: u64,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -86,7 +89,7 @@ impl Point {
             steps_after: steps + u64::from(interval.mark == Some(Mark::Step)),
             teardown,
             pools: Vec::with_capacity(interval.pools.len()),
-            intervals: 1,
+            weight: if interval.mark == Some(Mark::Step) { STEP_WEIGHT } else { 1 },
         }
     }
 
@@ -95,14 +98,14 @@ impl Point {
     }
 
     fn can_absorb(&self, later: &Self, doublings: u32) -> bool {
-        (self.intervals + later.intervals) >> doublings == 0
+        (self.weight + later.weight) >> doublings == 0
             && self.teardown == later.teardown
             && (!self.ends_a_step() || later.ends_a_step())
     }
 
     fn absorb(&mut self, later: Self) {
         (self.end_ns, self.steps_after) = (later.end_ns, later.steps_after);
-        self.intervals += later.intervals;
+        self.weight += later.weight;
         for pool in later.pools {
             match self.pools.iter_mut().find(|own| own.pool == pool.pool) {
                 Some(own) => own.absorb(pool),

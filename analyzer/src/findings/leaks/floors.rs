@@ -181,17 +181,18 @@ impl Series {
         })
     }
 
-    /// The context that held most of this series after `point`.
-    pub fn largest_context(&self, sites: &Sites<'_>, point: usize) -> ContextId {
-        let levels = sites.program.history.points()[..=point]
+    /// The context of this series that gained most over `points`.
+    pub fn most_grown_context(&self, sites: &Sites<'_>, points: Range<usize>) -> ContextId {
+        let levels = sites.program.history.points()[points]
             .iter()
             .flat_map(|point| own_levels(sites, point));
-        let ours = levels.filter(|(pool, _, site)| (*pool, *site) == (self.pool, self.site));
-        let latest: BTreeMap<_, _> =
-            ours.map(|(_, level, _)| (level.context, level.live)).collect();
-        latest
-            .into_iter()
-            .max_by_key(|(_, live)| *live)
-            .map_or(ContextId::ROOT, |(context, _)| context)
+        let mut ends = BTreeMap::new();
+        for (_, level, _) in
+            levels.filter(|(pool, _, site)| (*pool, *site) == (self.pool, self.site))
+        {
+            ends.entry(level.context).or_insert((level.opening, level.live)).1 = level.live;
+        }
+        let most = ends.into_iter().max_by_key(|(_, (first, last))| *last - *first);
+        most.map_or(ContextId::ROOT, |(context, _)| context)
     }
 }

@@ -29,7 +29,7 @@ pub enum Judged {
 /// A site whose floor keeps rising.
 pub struct Leak {
     pub pid: u32,
-    /// The pool that has most of the bytes.
+    /// The pool that has most of the growth.
     pub pool: Pool,
     pub place: Place,
     /// What the site held at the end of the loop, in each pool and in all. No byte counts twice.
@@ -100,8 +100,8 @@ fn judge(sites: &Sites<'_>, parts: &[&Series], axis: &Axis, least_share: f64) ->
     let (kept_bytes, kept_tensors) =
         (steady::kept(&bytes[..=growth.end]), steady::kept(&tensors[..=growth.end]));
     let gain = |kept: &[u64], from: usize, to: usize| kept[to] - kept[from];
-    let is_trifle = gain(&kept_bytes, growth.start, growth.end) < LEAST_BYTES
-        && gain(&kept_tensors, growth.start, growth.end) < LEAST_TENSORS;
+    let is_trifle = gain(&kept_bytes, growth.from, growth.end) < LEAST_BYTES
+        && gain(&kept_tensors, growth.from, growth.end) < LEAST_TENSORS;
     if is_trifle || progress[growth.end] - progress[growth.start] < least_share * axis.work {
         return None;
     }
@@ -114,14 +114,18 @@ fn judge(sites: &Sites<'_>, parts: &[&Series], axis: &Axis, least_share: f64) ->
     let mut held: Vec<_> =
         parts.iter().map(|series| (*series, series.live_after(last_point))).collect();
     held.retain(|(_, amount)| *amount != Amount::ZERO);
-    held.sort_by_key(|(_, amount)| std::cmp::Reverse(*amount));
+    let first_point = from.points.end - 1;
+    held.sort_by_key(|(series, amount)| {
+        std::cmp::Reverse(*amount - series.live_after(first_point))
+    });
     let x = |index: usize| {
         if axis.counts_steps { progress[index] } else { axis.samples[index].seconds }
     };
     Some(Leak {
         pid: sites.program.identity.pid,
         pool: held.first()?.0.pool,
-        place: sites.place(held.first()?.0.largest_context(sites, last_point)),
+        place: sites
+            .place(held.first()?.0.most_grown_context(sites, first_point + 1..last_point + 1)),
         amount: held.iter().map(|(_, amount)| *amount).sum(),
         tensors: held
             .iter()

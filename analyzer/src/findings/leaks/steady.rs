@@ -11,7 +11,7 @@ const LEAST_RISES: usize = 4;
 /// Each quarter must have this share of the gain. Even growth has a quarter.
 const LEAST_SHARE: f64 = 0.06;
 
-/// The start of a span is left out of the rate.
+/// The start of a span is left out of the test and the rate.
 const WARM_UP: f64 = 0.1;
 
 /// The end of an open span is left out of the test: what is alive there may be a temporary.
@@ -47,7 +47,8 @@ pub fn growth(progress: &[f64], floors: &[u64], open_ended: bool) -> Option<Grow
     let mut end = floors.len() - 1;
     if open_ended {
         let most = *floors.iter().max()?;
-        end = floors.iter().rposition(|floor| *floor >= most - most / 10)?;
+        let base = floors[born + (end - born) / 10];
+        end = floors.iter().rposition(|floor| *floor >= most - (most - base) / 10)?;
         if progress[end] - progress[born]
             < LEAST_LOOP_SHARE * (progress[floors.len() - 1] - progress[born])
         {
@@ -72,13 +73,12 @@ pub fn growth(progress: &[f64], floors: &[u64], open_ended: bool) -> Option<Grow
     let settled = if open_ended { at(1.0 - UNSETTLED) } else { end };
     let rises: Vec<_> =
         rises.into_iter().filter(|index| (start + 1..=settled).contains(index)).collect();
-    let gain = (kept[settled] - kept[start]) as f64;
+    let gain = (kept[settled] - kept[at(WARM_UP)]) as f64;
     let gains = |from: usize, to: usize, share: f64| {
         (kept[to.min(settled)] - kept[from.min(settled)]) as f64 >= share * gain
     };
-    let is_even = (0..4).all(|quarter| {
-        gains(at(f64::from(quarter) / 4.0), at(f64::from(quarter + 1) / 4.0), LEAST_SHARE)
-    });
+    let quarter = |index: u8| at(WARM_UP + (1.0 - WARM_UP) * f64::from(index) / 4.0);
+    let is_even = (0..4).all(|index| gains(quarter(index), quarter(index + 1), LEAST_SHARE));
 
     // The last stretch is long enough to hold a rise of a leak that comes in bursts.
     let longest_wait =
@@ -89,10 +89,10 @@ pub fn growth(progress: &[f64], floors: &[u64], open_ended: bool) -> Option<Grow
         settled,
         stretch * LEAST_SHARE * 4.0,
     );
-    if rises.len() < LEAST_RISES || span <= 0.0 || !is_even || !goes_on {
+    if rises.len() < LEAST_RISES || span <= 0.0 || gain <= 0.0 || !is_even || !goes_on {
         return None;
     }
-    let warm = rises.iter().position(|&index| index >= at(WARM_UP))?.min(rises.len() - 2);
+    let warm = rises.iter().position(|&index| index > at(WARM_UP))?.min(rises.len() - 2);
     Some(Growth { start, end, from: rises[warm], to: rises[rises.len() - 1] })
 }
 
@@ -129,9 +129,16 @@ mod tests {
     }
 
     #[test]
+    fn a_small_leak_shows_beside_a_large_block_from_the_warm_up() {
+        let level = |x| 10 * x + if x > 3 { 1_000_000 } else { 0 };
+        assert_eq!(rate(200, false, level), Some(10.0));
+        assert_eq!(rate(200, true, |x| level(if x < 195 { x } else { 4 })), Some(10.0));
+    }
+
+    #[test]
     fn a_small_leak_shows_under_large_temporaries() {
         let found = rate(400, true, |x| 10 * x + if x % 4 == 3 { 1_000_000 } else { 0 });
-        assert_eq!(found, Some(10.0));
+        assert!(found.is_some_and(|rate| (rate - 10.0).abs() < 0.1), "{found:?}");
     }
 
     #[test]

@@ -1,0 +1,10 @@
+/* NVIDIA's runtime wheel has the API's headers, but not this one, which they include. */
+#pragma once
+
+#define __host__
+#define __device__
+#define __device_builtin__
+#define __cudart_builtin__
+#define __align__(bytes) __attribute__((aligned(bytes)))
+#define __builtin_align__(bytes) __align__(bytes)
+#define CUDARTAPI

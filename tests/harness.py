@@ -1,0 +1,137 @@
+"""Runs real programs under the release build, and reads their traces as a user's script would."""
+
+import fcntl
+import json
+import os
+import shutil
+import subprocess
+import time
+from pathlib import Path
+
+TESTS = Path(__file__).resolve().parent
+ROOT = TESTS.parent
+SHIM = ROOT / "target/release/libmemshim.so"
+MEMANALYZE = ROOT / "target/release/memanalyze"
+MIB = 1 << 20
+
+
+def environment(**variables):
+    clean = {name: value for name, value in os.environ.items() if not name.startswith("MEMSHIM")}
+    return {**clean, "OMP_NUM_THREADS": "1", **{k: str(v) for k, v in variables.items()}}
+
+
+def run(*command, check=True, **variables):
+    done = subprocess.run(
+        [str(part) for part in command],
+        env=environment(**variables),
+        capture_output=True,
+        text=True,
+        errors="replace",
+        timeout=400,
+    )
+    assert done.returncode == 0 or not check, done.stdout + done.stderr
+    return done
+
+
+def record(*command, **variables):
+    """Runs the command under the shim, in the test's own folder."""
+    return run(*command, **{"LD_PRELOAD": SHIM, **variables})
+
+
+def start(*command, **variables):
+    """Starts the command under the shim, to be talked to by lines."""
+    return subprocess.Popen(
+        [str(part) for part in command],
+        env=environment(LD_PRELOAD=SHIM, **variables),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        bufsize=1,
+    )
+
+
+def text(*arguments):
+    return run(MEMANALYZE, *(arguments or ["trace.bin"])).stdout
+
+
+def summary(trace="trace.bin", *arguments):
+    return json.loads(text(trace, "--json", *arguments))
+
+
+def finished(trace="trace.bin"):
+    """The summary, once the recorder has seen the last process end."""
+    wait_for(lambda: summary(trace, "--top", "0")["state"] == "complete")
+    return summary(trace)
+
+
+def rows(found, table, pool, pid=None, device=None):
+    pid = pid or found["processes"][0]["pid"]
+    wanted = (pid, pool, device)
+    return [row for row in found[table] if (row["pid"], row["pool"], row["device"]) == wanted]
+
+
+def pool(found, name, pid=None, device=None):
+    (row,) = rows(found, "pools", name, pid, device)
+    return row
+
+
+def by_line(table):
+    return {row["site"]["line"]: (row["bytes"], row["blocks"]) for row in table if row["site"]}
+
+
+def line_with(path, marker):
+    lines = Path(path).read_text().splitlines()
+    (number,) = [number for number, line in enumerate(lines, 1) if line.endswith(marker)]
+    return number
+
+
+def wait_for(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+    return found
+
+
+def recorder_of(trace="trace.bin"):
+    """The pid of the process that has the trace open, or None."""
+    wanted = str(Path(trace).resolve())
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            if Path(f"/proc/{pid}/comm").read_text() == "memshim-record\n" and any(
+                os.readlink(link) == wanted for link in Path(f"/proc/{pid}/fd").iterdir()
+            ):
+                return int(pid)
+        except OSError:
+            continue
+    return None
+
+
+def built_once(name, inputs, make):
+    """A folder under target/ that `make` has filled since any of the `inputs` files changed."""
+    folder = ROOT / "target/fixtures" / name
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with open(f"{folder}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        stamp = Path(f"{folder}.done")
+        if not stamp.exists() or any(p.stat().st_mtime > stamp.stat().st_mtime for p in inputs):
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            make(folder)
+            stamp.touch()
+    return folder
+
+
+def compiled(source, *flags):
+    """`source` is a file in programs/, or a path."""
+    source = TESTS / "programs" / source
+    compiler = "c++" if source.suffix == ".cpp" else "cc"
+    # With no optimisation and no built-ins, every allocation in the source is really made.
+    options = ["-O0", "-fno-builtin", "-Wall", "-Werror", "-D_GNU_SOURCE", "-pthread", *flags]
+    name = source.stem + "".join(character for character in "".join(flags) if character.isalnum())
+
+    def make(folder):
+        run(compiler, source, *options, "-o", folder / source.stem)
+
+    return built_once(name[:100], [source], make) / source.stem

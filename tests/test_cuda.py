@@ -1,0 +1,24 @@
+"""The real CUDA wheel of torch, with its real caching allocator, on the stand-in libraries."""
+
+import json
+import sys
+
+from harness import TESTS, by_line, line_with, pool, record, rows, summary
+
+
+def counters(found, device):
+    pools = [pool(found, name, device=device) for name in ("cuda-tensors", "cuda-reserved")]
+    return [row[figure] for row in pools for figure in ("live_bytes", "peak_bytes")]
+
+
+def test_both_pools_equal_torchs_counters_on_two_devices(standin):
+    job = TESTS / "jobs/two_devices.py"
+    truth = json.loads(record(sys.executable, job, **standin).stdout)
+    found = summary()
+    assert [counters(found, device) for device in (0, 1)] == truth
+    assert all(0 < live < peak for row in truth for live, peak in (row[:2], row[2:]))
+
+    live = rows(found, "live", "cuda-tensors", device=0)
+    assert by_line(live)[line_with(job, "# AFTER THE ERROR")] == (1024, 1)
+    assert all(row["site"] for row in live), "backward's thread has its caller's stack"
+    assert by_line(live)[line_with(job, "# BACKWARD")][0] > 4 * 512 * 4096

@@ -1,0 +1,57 @@
+"""Leaks in jobs with no optimizer, where the rate is per second."""
+
+import sys
+from pathlib import Path
+
+import pytest
+from harness import MIB, record, summary, text
+
+LOOP = """import time
+def main():
+    kept, began = [], time.monotonic()
+    for index in range(300):
+        {}
+        time.sleep(0.003)
+    print(time.monotonic() - began)
+main()
+"""
+
+
+def loop(statement):
+    Path("job.py").write_text(LOOP.format(statement))
+    seconds = float(record(sys.executable, "job.py").stdout)
+    return summary()["leaks"], seconds
+
+
+def test_a_leak_that_is_freed_when_main_returns_is_found_with_its_rate():
+    (leak,), seconds = loop("kept.append(bytes(100_000))")
+    assert (leak["site"]["line"], leak["pool"], leak["bytes_per_step"]) == (5, "heap", None)
+    assert leak["bytes_per_second"] == pytest.approx(300 * 100_000 / seconds, rel=0.4)
+    assert leak["bytes"] == pytest.approx(300 * 100_000, rel=0.05)
+
+
+def test_suspects_are_ranked_by_growth_and_not_by_size():
+    slow = "kept.append(bytes(10_000 if index else 90 << 20))"
+    leaks, _ = loop(f"{slow}\n        kept.append(bytes(50_000))")
+    assert [leak["site"]["line"] for leak in leaks] == [6, 5]
+    assert leaks[1]["bytes"] > 90 * MIB > leaks[0]["bytes"]
+
+
+@pytest.mark.parametrize(
+    "healthy",
+    [
+        "kept = [*kept[-100:], bytes(100_000)]",
+        "kept = [*kept, bytes(100_000)] if index % 60 else []",
+        "bytes(index * 100_000)",
+        "kept.append(index)",
+    ],
+    ids=["levels off", "emptied again and again", "temporaries grow", "a trifle"],
+)
+def test_healthy_growth_is_no_suspect(healthy):
+    assert loop(healthy)[0] == []
+    assert "NO LEAK" in text()
+
+
+def test_a_short_run_is_not_called_healthy():
+    record("true")
+    assert "TOO SHORT" in text()
