@@ -1,7 +1,9 @@
 import sys
+from contextlib import ExitStack
+from subprocess import PIPE, Popen
 
 import pytest
-from harness import MEMANALYZE, ROOT, SHIM, TESTS, built_once, run
+from harness import MEMANALYZE, ROOT, SHIM, TESTS, built_once, compiled, environment, record, run
 
 
 def pytest_sessionstart():
@@ -21,3 +23,34 @@ def standin():
     inputs = [*source.rglob("*.[ch]"), *source.glob("*.py"), ROOT / "requirements/demo.txt"]
     folder = built_once("standin", inputs, lambda to: run(sys.executable, source / "build.py", to))
     return {"PYTHONPATH": folder, "LD_LIBRARY_PATH": folder}
+
+
+@pytest.fixture
+def cuda_client(standin):
+    folder = standin["LD_LIBRARY_PATH"]
+    (runtime,) = folder.glob("libcudart.so.*")
+    return compiled("cuda_client.c", f"-L{folder}", f"-l:{runtime.name}", "-l:libcuda.so.1")
+
+
+@pytest.fixture
+def cuda(cuda_client, standin):
+    """Records programs/cuda_client.c, given its words."""
+    return lambda words, **variables: record(cuda_client, *words.split(), **standin, **variables)
+
+
+@pytest.fixture
+def neighbour(cuda_client, standin, tmp_path):
+    """Starts an untraced client. Returns the variables that put a job on the same GPUs."""
+    with ExitStack() as running:
+
+        def start(words, **variables):
+            shared = {"STANDIN_BOOKS": tmp_path / "books", **variables}
+            command, env = (
+                [cuda_client, *words.split(), "wait", "0"],
+                environment(**standin, **shared),
+            )
+            client = running.enter_context(Popen(command, env=env, stdin=PIPE, stdout=PIPE))
+            assert client.stdout.readline() == b"ready\n"
+            return shared
+
+        yield start

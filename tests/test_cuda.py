@@ -3,6 +3,7 @@
 import json
 import sys
 
+import pytest
 from harness import TESTS, by_line, line_with, pool, record, rows, summary
 
 
@@ -22,3 +23,22 @@ def test_both_pools_equal_torchs_counters_on_two_devices(standin):
     assert by_line(live)[line_with(job, "# AFTER THE ERROR")] == (1024, 1)
     assert all(row["site"] for row in live), "backward's thread has its caller's stack"
     assert by_line(live)[line_with(job, "# BACKWARD")][0] > 4 * 512 * 4096
+
+
+CASES = TESTS / "workloads/cases"
+
+
+def guilty_line(job, device, **variables):
+    record(sys.executable, job, "--device", device, **variables)
+    found = summary()
+    if job.stem in ("attention_matrix_peak", "cycle_waits_for_gc"):
+        assert found["leaks"] == []
+        pool = {"cpu": ("cpu-tensors", None, None), "cuda": ("cuda-tensors", None, 0)}[device]
+        return rows(found, "peak", *pool)[0]["site"]["line"]
+    return found["leaks"][0]["site"]["line"] if found["leaks"] else None
+
+
+@pytest.mark.parametrize("job", sorted(CASES.glob("*.py")), ids=lambda job: job.stem)
+def test_a_case_names_the_same_line_on_cuda_as_on_the_cpu(standin, job):
+    expected = line_with(job, "# ALLOCATES") if "# ALLOCATES" in job.read_text() else None
+    assert (guilty_line(job, "cpu"), guilty_line(job, "cuda", **standin)) == (expected, expected)

@@ -33,6 +33,18 @@ pub struct Cli {
 pub enum Command {
     /// Record a command, print its summary and exit as it did
     Run(Run),
+    /// Split each GPU's used memory into tensors, cache, context, other processes and so on
+    Gpus {
+        trace: PathBuf,
+        #[command(flatten)]
+        table: Table,
+    },
+    /// Say what can be recorded with this Python, torch and driver
+    Doctor {
+        /// The Python to try [default: python, or python3]
+        #[arg(long)]
+        python: Option<OsString>,
+    },
     /// Move a killed run's last events into its trace, so that the file can be copied alone
     Seal { trace: PathBuf },
 }
@@ -49,8 +61,9 @@ pub struct Run {
     pub command: Vec<OsString>,
 }
 
+/// What the summary and every table take.
 #[derive(Args)]
-pub struct View {
+pub struct Table {
     /// Rows in each table [default: 10, and all with --json]
     #[arg(long, value_name = "N")]
     pub top: Option<usize>,
@@ -60,15 +73,21 @@ pub struct View {
     /// Also write SVG charts into this folder
     #[arg(long, value_name = "DIR")]
     pub svg: Option<PathBuf>,
-    /// Show the whole stack of the site with this number
-    #[arg(long, value_name = "K", conflicts_with = "json")]
-    pub site: Option<usize>,
-    /// Show only this pool
+    /// Show only this pool, where rows are by pool
     #[arg(long, value_parser = pool_parser())]
     pub pool: Option<PoolKind>,
     /// Show only this process
     #[arg(long)]
     pub pid: Option<u32>,
+}
+
+#[derive(Args)]
+pub struct View {
+    #[command(flatten)]
+    pub table: Table,
+    /// Show the whole stack of the site with this number
+    #[arg(long, value_name = "K", conflicts_with = "json")]
+    pub site: Option<usize>,
     /// List imports by line, instead of folding them into one row
     #[arg(long)]
     pub imports: bool,

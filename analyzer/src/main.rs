@@ -20,6 +20,8 @@ fn main() -> ExitCode {
     let cli = Cli::parse();
     let outcome = match cli.command {
         Some(Command::Run(run)) => commands::run::run(&run),
+        Some(Command::Gpus { trace, table }) => commands::gpus::gpus(&trace, &table).map(|()| 0),
+        Some(Command::Doctor { python }) => commands::doctor::doctor(python.as_deref()).map(|()| 0),
         Some(Command::Seal { trace }) => commands::seal::seal(&trace).map(|()| 0),
         None => commands::summary::summarize(&cli.trace.unwrap_or_default(), &cli.view).map(|()| 0),
     };

@@ -4,7 +4,7 @@
 //! `RTLD_NEXT`. They are found through the loader's list instead. All of this takes the loader's
 //! lock, so it happens once per function and never while an event is being recorded.
 
-use std::ffi::{CStr, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -64,14 +64,36 @@ pub fn anywhere(name: &CStr, hint: &str) -> Option<Symbol> {
     hinted(name, hint).or_else(|| Library::all().find_map(|library| library.find(name)))
 }
 
+/// `handle` is a pseudo-handle or came from `dlopen`.
 fn look_up(handle: *mut c_void, name: &CStr) -> Option<Symbol> {
     let _errno = crate::errno::Keep::new();
     // SAFETY: `handle` is a pseudo-handle or came from `dlopen`, and `name` is a C string.
-    let address = unsafe { libc::dlsym(handle, name.as_ptr()) };
+    let address = unsafe { real_dlsym()(handle, name.as_ptr()) };
     if address.is_null() {
         clear_error();
     }
     (!address.is_null()).then_some(Symbol(address.addr()))
+}
+
+pub type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void;
+
+/// The `dlsym` behind our own, which may be another preload's.
+pub fn real_dlsym() -> Dlsym {
+    unsafe extern "C" fn find_nothing(_: *mut c_void, _: *const c_char) -> *mut c_void {
+        std::ptr::null_mut()
+    }
+
+    static REAL: Lazy = Lazy::new();
+    // SAFETY: the names are C strings, and what is found under this one is a `dlsym`.
+    unsafe {
+        let found = |address: *mut c_void| (!address.is_null()).then_some(Symbol(address.addr()));
+        let real = REAL.get(|| {
+            let glibcs =
+                found(libc::dlvsym(libc::RTLD_NEXT, c"dlsym".as_ptr(), c"GLIBC_2.2.5".as_ptr()))?;
+            found(glibcs.function::<Dlsym>()(libc::RTLD_NEXT, c"dlsym".as_ptr()))
+        });
+        real.map_or(find_nothing, |real| real.function())
+    }
 }
 
 /// The job must not find our failure in `dlerror`. The second call frees the message.
@@ -81,6 +103,7 @@ fn clear_error() {
 }
 
 /// A function that is looked up at its first call.
+#[derive(Default)]
 pub struct Lazy(AtomicUsize);
 
 impl Lazy {
@@ -94,6 +117,13 @@ impl Lazy {
             0 => self.fill(find),
             address => Some(Symbol(address)),
         }
+    }
+
+    /// The function that is here, which is `symbol` if there was none.
+    pub fn get_or_set(&self, symbol: Symbol) -> Symbol {
+        self.0
+            .compare_exchange(0, symbol.0, Ordering::Relaxed, Ordering::Relaxed)
+            .map_or_else(Symbol, |_| symbol)
     }
 
     #[cold]

@@ -24,6 +24,10 @@ pub struct Thread {
     pub deleting: Cell<usize>,
     /// The CPU tensor that was just recorded, so that torch's report of it can be passed over.
     pub last_tensor: Cell<usize>,
+    /// A CUDA call is being recorded, so the driver's calls within it must not be.
+    pub in_cuda: Flag,
+    /// The size of the thread's last request for device memory if the driver refused it, else 0.
+    pub refused_bytes: Cell<usize>,
     pub last_stamp: Cell<u64>,
     pub place: Place,
     pub operators: OpenOperators,

@@ -63,6 +63,11 @@ int nvmlDeviceGetHandleByUUID(const char *uuid, handle *device) {
     return nvmlDeviceGetHandleByIndex_v2(byte - 1, device);
 }
 
+int nvmlDeviceGetIndex(handle device, unsigned *gpu) {
+    *gpu = (unsigned)device - 1;
+    return SUCCESS;
+}
+
 int nvmlDeviceGetName(handle device, char *name, unsigned size) {
     snprintf(name, size, GPU_NAME);
     return SUCCESS;

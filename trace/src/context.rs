@@ -42,7 +42,8 @@ pub enum Label {
     Frame { function: Function, line: u32 },
     /// The torch operator that Python called, not those it is built from.
     Operator(NameId),
-    /// A tensor allocator took the block, so its bytes appear again in the inner pool.
+    /// The block's bytes appear in another pool too: a tensor allocator took it for the inner
+    /// pool, or it is host memory that was pinned afterwards.
     Backing,
     /// Stands for the outer frames of a stack that was too deep to keep whole.
     FramesLeftOut,

@@ -6,6 +6,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::context::{Context, ContextId};
+use crate::gpu;
 use crate::pool::{Pool, PoolKind};
 
 /// Tells a thread from the other live threads of its process.
@@ -59,7 +60,18 @@ pub enum Event<'a> {
     Step,
     /// The script is over and the interpreter is about to tear itself down.
     ScriptEnd,
+    /// A module was called from outside any other.
+    Pass,
+    Note(Note),
+}
+
+/// The events that are rare enough for their size and speed not to matter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Note {
     Blind(BlindSpot),
+    Gpu(gpu::Identity),
+    OutOfMemory(gpu::Failure),
+    Retry { request: gpu::Request, withdraws: bool },
 }
 
 /// Something that the shim could not see in a program. The order is part of the file format.
@@ -73,9 +85,10 @@ pub enum BlindSpot {
     ForeignMalloc,
     /// The table of contexts is full: new stacks are not told apart.
     ContextsFull,
-}
-
-impl BlindSpot {
-    pub const ALL: [Self; 4] =
-        [Self::UnknownPython, Self::UnknownTorch, Self::ForeignMalloc, Self::ContextsFull];
+    /// Stream-ordered allocation: the driver's pool keeps freed memory, and we see only the blocks.
+    PoolCache,
+    /// Managed memory counts as reserved, but the driver decides how much of it is on the GPU.
+    Managed,
+    /// A function of the CUDA driver could not be wrapped: what it allocates is missing.
+    UnknownDriver,
 }

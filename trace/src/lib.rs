@@ -8,6 +8,7 @@ pub mod context;
 pub mod event;
 pub mod file;
 pub mod fold;
+pub mod gpu;
 pub mod model;
 pub mod origin;
 pub mod pool;

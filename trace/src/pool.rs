@@ -15,16 +15,19 @@ pub enum PoolKind {
     CudaTensors,
     /// Tensors in shared memory or in a mapped file.
     MappedTensors,
+    /// Host memory that is locked for transfers to a GPU.
+    Pinned,
 }
 
 impl PoolKind {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 7] = [
         Self::Heap,
         Self::Mmap,
         Self::CpuTensors,
         Self::CudaReserved,
         Self::CudaTensors,
         Self::MappedTensors,
+        Self::Pinned,
     ];
 
     pub fn name(self) -> &'static str {
@@ -35,6 +38,7 @@ impl PoolKind {
             Self::CudaReserved => "cuda-reserved",
             Self::CudaTensors => "cuda-tensors",
             Self::MappedTensors => "mapped-tensors",
+            Self::Pinned => "pinned",
         }
     }
 
@@ -47,7 +51,7 @@ impl PoolKind {
         match self {
             Self::Heap | Self::Mmap => Some(Self::CpuTensors),
             Self::CudaReserved => Some(Self::CudaTensors),
-            Self::CpuTensors | Self::CudaTensors | Self::MappedTensors => None,
+            Self::CpuTensors | Self::CudaTensors | Self::MappedTensors | Self::Pinned => None,
         }
     }
 }
@@ -69,6 +73,10 @@ impl Pool {
 
     pub const fn host(kind: PoolKind) -> Self {
         Self { kind, device: None }
+    }
+
+    pub const fn on(kind: PoolKind, device: u8) -> Self {
+        Self { kind, device: Some(device) }
     }
 
     pub fn inner(self) -> Option<Self> {

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::context::{Context, ContextId, NameId};
 use crate::event::BlindSpot;
+use crate::gpu::GpuRecord;
 use crate::pool::{Amount, Pool, PoolKind};
 
 /// Ids count up from 0 in the order of the [`Record::Program`]s.
@@ -29,13 +30,14 @@ pub enum Record {
     Ended(ProgramId, Ending),
     /// Processes of the tree that could not be recorded, in all so far.
     Untraced(u64),
+    Gpu(ProgramId, GpuRecord),
     /// Nothing follows.
     Finished(Finish),
 }
 
 impl Record {
     /// Records with a higher tag come from a newer memshim, and are skipped.
-    pub const LAST_TAG: u8 = 10;
+    pub const LAST_TAG: u8 = 11;
 }
 
 /// The first record.
@@ -74,6 +76,8 @@ pub struct Interval {
     pub start_ns: u64,
     pub end_ns: u64,
     pub mark: Option<Mark>,
+    /// Calls of a module from outside any other.
+    pub passes: u64,
     /// The pools that had events.
     pub pools: Vec<PoolChange>,
 }

@@ -1,6 +1,7 @@
 //! `memanalyze run -- CMD...`.
 
 use std::env;
+use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
@@ -28,16 +29,8 @@ pub fn run(run: &Run) -> anyhow::Result<u8> {
     let from_environment =
         env::var_os("MEMSHIM_OUT").filter(|out| !out.is_empty()).map(PathBuf::from);
     let out = run.output.clone().or(from_environment).unwrap_or("trace.bin".into());
-    let [preload, library_path] =
-        ["LD_PRELOAD", "LD_LIBRARY_PATH"].map(|name| env::var_os(name).unwrap_or_default());
-
-    let mut command = Command::new(program);
-    command.args(arguments).env("MEMSHIM_OUT", &out).env_remove("MEMSHIM_RUN");
-    command.envs(memshim_recorder::preload::variables(
-        &find_shim()?,
-        preload.as_bytes(),
-        library_path.as_bytes(),
-    ));
+    let mut command = recorded(program, &find_shim()?, &out);
+    command.args(arguments);
     let started_unix_s = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs());
     let (pid, status) = supervise(&mut command)?;
 
@@ -50,8 +43,22 @@ pub fn run(run: &Run) -> anyhow::Result<u8> {
     Ok(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
 }
 
+/// A command that starts a run of its own, which is recorded to `out`.
+pub(super) fn recorded(program: &OsStr, shim: &Path, out: &Path) -> Command {
+    let [preload, library_path] =
+        ["LD_PRELOAD", "LD_LIBRARY_PATH"].map(|name| env::var_os(name).unwrap_or_default());
+    let mut command = Command::new(program);
+    command.env("MEMSHIM_OUT", out).env_remove("MEMSHIM_RUN");
+    command.envs(memshim_recorder::preload::variables(
+        shim,
+        preload.as_bytes(),
+        library_path.as_bytes(),
+    ));
+    command
+}
+
 /// Beside this program in a build folder, or in `../lib` once installed.
-fn find_shim() -> anyhow::Result<PathBuf> {
+pub(super) fn find_shim() -> anyhow::Result<PathBuf> {
     let program = env::current_exe().context("cannot tell where memanalyze is")?;
     let folders =
         [program.parent().map(Path::to_owned), program.ancestors().nth(2).map(|up| up.join("lib"))];

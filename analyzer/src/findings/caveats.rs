@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use memshim_trace::event::BlindSpot;
-use memshim_trace::model::Trace;
+use memshim_trace::model::{Program, State, Trace};
 use memshim_trace::pool::PoolKind;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -11,13 +11,36 @@ pub enum Caveat {
     Blind(BlindSpot),
     /// Addresses were handed out again whose release we never saw.
     MissedReleases(u64),
-    /// There were more CUDA tensors than `cudaMalloc` can account for.
+    /// There were more CUDA tensors than the reserved memory that was seen.
     ReservedUnseen,
     UntracedProcesses(u64),
     SkippedRecords(u64),
 }
 
-pub fn of(trace: &Trace) -> Vec<Caveat> {
+/// All that limits what a trace's figures mean.
+pub struct Warnings {
+    pub state: State,
+    pub last_event_ns: u64,
+    pub lost_events: u64,
+    pub caveats: Vec<Caveat>,
+}
+
+impl Warnings {
+    pub fn of(trace: &Trace) -> Self {
+        let last_event_ns = |program: &Program| {
+            program.ending.and_then(|ending| ending.at_ns).unwrap_or(0).max(program.last_event_ns)
+        };
+        let lost = trace.programs.iter().flat_map(|program| &program.lost);
+        Self {
+            state: trace.state,
+            last_event_ns: trace.programs.iter().map(last_event_ns).max().unwrap_or(0),
+            lost_events: lost.fold(0, |sum: u64, (_, count)| sum.saturating_add(*count)),
+            caveats: caveats(trace),
+        }
+    }
+}
+
+fn caveats(trace: &Trace) -> Vec<Caveat> {
     let mut caveats = BTreeSet::new();
     let mut missed = 0u64;
     for program in &trace.programs {

@@ -1,21 +1,26 @@
 //! The answers, as plain data: a file for each question. Nothing here prints.
 
 mod caveats;
+mod checkup;
 mod contents;
+pub mod gpus;
 mod leaks;
 mod numbering;
+mod out_of_memory;
 mod pools;
 mod sites;
 
 use std::collections::HashMap;
 
-pub use caveats::Caveat;
+pub use caveats::{Caveat, Warnings};
+pub use checkup::{Checkup, Python};
 pub use contents::{Contents, Row};
 pub use leaks::{Judged, Leak};
-use memshim_trace::model::{Program, State, Trace};
+use memshim_trace::model::{Program, Trace};
 use memshim_trace::pool::PoolKind;
 use memshim_trace::record::How;
 pub use numbering::SiteDetail;
+pub use out_of_memory::{Cause, OutOfMemory, Outcome, Retries};
 pub use pools::PoolSummary;
 use sites::Sites;
 pub use sites::{Frame, Place};
@@ -31,19 +36,20 @@ pub struct Question {
 }
 
 pub struct Summary {
-    pub state: State,
+    pub warnings: Warnings,
     /// The root's command line, and how the root ended.
     pub command: Vec<String>,
     pub ending: Option<How>,
-    pub last_event_ns: u64,
     /// The most optimizer steps of any process. `None` if there were none.
     pub steps: Option<u64>,
-    pub lost_events: u64,
-    pub caveats: Vec<Caveat>,
     /// In order of starting.
     pub processes: Vec<Process>,
     /// Worst first.
     pub leaks: Vec<Leak>,
+    /// Fatal ones first, then the earliest.
+    pub out_of_memory: Vec<OutOfMemory>,
+    pub retries: Vec<Retries>,
+    pub gpus: Vec<gpus::GpuBooks>,
 }
 
 pub struct Process {
@@ -67,38 +73,59 @@ pub struct Process {
 impl Summary {
     pub fn of(trace: &Trace, question: Question) -> Self {
         let tree = processes_of(trace);
-        let asked: Vec<_> = tree
-            .iter()
-            .filter(|programs| question.pid.is_none_or(|pid| pid == programs[0].identity.pid))
-            .collect();
-        let mut leaks = Vec::new();
-        let processes: Vec<_> = asked
-            .iter()
-            .map(|programs| Process::of(programs, trace, question, &mut leaks))
-            .collect();
-        leaks.retain(|leak| {
-            question.pool.is_none_or(|kind| leak.parts.iter().any(|(pool, _)| pool.kind == kind))
-        });
-        leaks.sort_by(|a, b| b.bytes_per_second.total_cmp(&a.bytes_per_second));
-
         let root = tree.first().and_then(|programs| programs.last());
-        let last_event_ns = |program: &Program| {
-            program.ending.and_then(|ending| ending.at_ns).unwrap_or(0).max(program.last_event_ns)
-        };
-        let lost = trace.programs.iter().flat_map(|program| &program.lost);
         let mut summary = Self {
-            state: trace.state,
+            warnings: Warnings::of(trace),
             command: root.map(|root| command_of(root)).unwrap_or_default(),
             ending: root.and_then(|root| root.ending).map(|ending| ending.how),
-            last_event_ns: trace.programs.iter().map(last_event_ns).max().unwrap_or(0),
-            steps: processes.iter().map(|process| process.steps).max().filter(|steps| *steps > 0),
-            lost_events: lost.fold(0, |sum: u64, (_, count)| sum.saturating_add(*count)),
-            caveats: caveats::of(trace),
-            processes,
-            leaks,
+            steps: None,
+            processes: Vec::new(),
+            leaks: Vec::new(),
+            out_of_memory: Vec::new(),
+            retries: Vec::new(),
+            gpus: gpus::of(trace, question.pid),
         };
+        for programs in tree
+            .iter()
+            .filter(|programs| question.pid.is_none_or(|pid| pid == programs[0].identity.pid))
+        {
+            let all_sites: Vec<_> = programs.iter().map(|program| Sites::of(program)).collect();
+            let mut judged = Judged::TooShort;
+            for sites in &all_sites {
+                judged = summary.examine(sites);
+            }
+            summary.processes.push(Process::of(&all_sites, judged, trace, question));
+        }
+        let is_asked = |leak: &Leak| {
+            question.pool.is_none_or(|kind| leak.parts.iter().any(|(pool, _)| pool.kind == kind))
+        };
+        summary.leaks.retain(is_asked);
+        summary.leaks.sort_by(|a, b| b.bytes_per_second.total_cmp(&a.bytes_per_second));
+        summary
+            .out_of_memory
+            .sort_by_key(|error| (error.outcome != Outcome::Fatal, error.split.at_ns));
+        summary.retries.sort_by_key(|retries| std::cmp::Reverse(retries.count));
+        summary.steps =
+            summary.processes.iter().map(|process| process.steps).max().filter(|steps| *steps > 0);
         summary.number_sites();
         summary
+    }
+
+    /// Adds what is wrong with one program.
+    fn examine(&mut self, sites: &Sites<'_>) -> Judged {
+        let (judged, mut leaks) = leaks::find(sites);
+        for error in out_of_memory::of(sites) {
+            // A leak can fill a GPU before the run is long enough to be judged as a whole.
+            if let Cause::Leak(leak, _) = &error.cause
+                && leaks.iter().all(|known| known.place.line() != leak.place.line())
+            {
+                leaks.push(Leak::clone(leak));
+            }
+            self.out_of_memory.push(error);
+        }
+        self.leaks.extend(leaks);
+        self.retries.extend(out_of_memory::retries(sites));
+        judged
     }
 
     /// The process that used the most memory, which the text and the charts show in full.
@@ -126,14 +153,9 @@ fn command_of(program: &Program) -> Vec<String> {
 }
 
 impl Process {
-    fn of(programs: &[&Program], trace: &Trace, question: Question, leaks: &mut Vec<Leak>) -> Self {
-        let all_sites: Vec<_> = programs.iter().map(|program| Sites::of(program)).collect();
-        let (first, last) = (programs[0], programs[programs.len() - 1]);
-        let mut judged = Judged::TooShort;
-        for sites in &all_sites {
-            judged = leaks::find(sites, leaks);
-        }
-        let mut pools = pools::of(&all_sites, question.fold_imports);
+    fn of(programs: &[Sites<'_>], judged: Judged, trace: &Trace, question: Question) -> Self {
+        let (first, last) = (programs[0].program, programs[programs.len() - 1].program);
+        let mut pools = pools::of(programs, question.fold_imports);
         let largest_peak_bytes = pools.iter().map(|pool| pool.peak_bytes).max().unwrap_or(0);
         if let Some(kind) = question.pool {
             pools.retain(|pool| pool.pool.kind == kind);
@@ -148,7 +170,7 @@ impl Process {
             ending: last.ending.map(|ending| ending.how),
             script_ended: last.script_end_ns.is_some(),
             peak_rss_bytes: last.ending.and_then(|ending| ending.peak_rss_bytes),
-            steps: programs.iter().map(|program| program.steps).sum(),
+            steps: programs.iter().map(|sites| sites.program.steps).sum(),
             judged,
             pools,
             largest_peak_bytes,

@@ -1,6 +1,6 @@
 //! Gives each site a number, and answers `--site`.
 //!
-//! A line has one number wherever it appears: leaks first, then the main process's tables from
+//! A line has one number wherever it appears: leaks first, then the tables of the summary from
 //! the top, then the rest. `--top` does not change them.
 
 use std::collections::HashMap;
@@ -26,7 +26,7 @@ pub struct Share {
 
 impl Summary {
     pub(super) fn number_sites(&mut self) {
-        let key = |place: &Place| place.site.as_ref().map(|frame| (frame.file.clone(), frame.line));
+        let key = |place: &Place| place.line().map(|(file, line)| (file.to_owned(), line));
         let telling = self.main_process().map(|main| main.telling_pools()).unwrap_or_default();
         let first_shown =
             (telling.iter().map(|pool| &pool.peak)).chain(telling.iter().map(|pool| &pool.live));
@@ -36,14 +36,19 @@ impl Summary {
             let next = numbers.len() + 1;
             *numbers.entry(key(place)).or_insert(next)
         };
+        let at_errors =
+            self.out_of_memory.iter().flat_map(|error| &error.alive.rows).map(|row| &row.place);
         self.leaks
             .iter()
             .map(|leak| &leak.place)
+            .chain(at_errors)
             .chain(first_shown)
             .for_each(|place| _ = number_of(place));
 
         let pools = self.processes.iter_mut().flat_map(|process| &mut process.pools);
         let rows = pools.flat_map(|pool| pool.peak.rows.iter_mut().chain(&mut pool.live.rows));
+        let rows =
+            rows.chain(self.out_of_memory.iter_mut().flat_map(|error| &mut error.alive.rows));
         for place in
             rows.map(|row| &mut row.place).chain(self.leaks.iter_mut().map(|leak| &mut leak.place))
         {
@@ -66,6 +71,8 @@ impl Summary {
                 }
             }
         }
+        let at_errors = self.out_of_memory.iter().flat_map(|error| &error.alive.rows);
+        rows.extend(at_errors.filter(|row| row.place.number == number));
         let largest = rows.into_iter().max_by_key(|row| row.amount).map(|row| &row.place);
         let place = leaks.first().map(|leak| &leak.place).or(largest)?;
         Some(SiteDetail { place, leaks, shares })

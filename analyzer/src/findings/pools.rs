@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use memshim_trace::event::BlindSpot;
 use memshim_trace::model::Program;
 use memshim_trace::pool::{Amount, Pool, PoolKind};
 
@@ -10,7 +11,7 @@ use super::sites::Sites;
 
 pub struct PoolSummary {
     pub pool: Pool,
-    /// Events of this pool were lost, so no figure here is exact.
+    /// Events of this pool were lost or cannot be seen, so no figure here is exact.
     pub estimated: bool,
     /// Whether its bytes are also counted in the pool listed before it.
     pub is_inner: bool,
@@ -38,7 +39,10 @@ pub struct Span {
 
 /// Whether `program`'s figures for `pool` are less than exact.
 pub fn is_estimated(program: &Program, pool: Pool) -> bool {
-    program.lost.iter().any(|(kind, _)| *kind == Some(pool.kind))
+    let misses_cache =
+        pool.kind == PoolKind::CudaReserved && program.blind_spots.contains(&BlindSpot::PoolCache);
+    misses_cache
+        || program.lost.iter().any(|(kind, _)| *kind == Some(pool.kind))
         || program.pools.get(&pool).is_some_and(|state| state.missed_releases > 0)
 }
 
@@ -65,6 +69,7 @@ pub fn of(programs: &[Sites<'_>], fold_imports: bool) -> Vec<PoolSummary> {
             | PoolKind::CpuTensors
             | PoolKind::CudaTensors
             | PoolKind::MappedTensors => true,
+            PoolKind::Pinned => bytes > heap_bytes / 10,
             PoolKind::Mmap => (summary.peak.total - summary.peak.imports).bytes > heap_bytes,
             // Which line happened to make torch take a segment says little.
             PoolKind::CudaReserved => !pool.inner().is_some_and(|inner| present.contains(&inner)),

@@ -9,6 +9,8 @@ use memshim_trace::context::{ContextId, Function, Label, NameId};
 use memshim_trace::model::Program;
 use memshim_trace::origin::is_user_file;
 
+const MODEL_CODE: [&str; 3] = ["/torch/nn/modules/", "/torch/autograd/", "/torch/optim/"];
+
 /// A file and a line. `None` where there is no Python frame.
 pub type SiteKey = Option<(NameId, u32)>;
 
@@ -34,6 +36,13 @@ pub struct Place {
     pub operator: Option<String>,
 }
 
+impl Place {
+    /// What tells one site from another.
+    pub fn line(&self) -> Option<(&str, u32)> {
+        self.site.as_ref().map(|frame| (frame.file.as_str(), frame.line))
+    }
+}
+
 /// What a context's path from the root amounts to.
 #[derive(Clone, Copy, Default)]
 pub struct Origin {
@@ -43,8 +52,10 @@ pub struct Origin {
     script: Option<NameId>,
     /// An import is running below the site.
     pub importing: bool,
-    /// A tensor allocator took the blocks.
+    /// The blocks' bytes are in another pool too.
     pub backing: bool,
+    /// torch is building, moving, running or differentiating a model, or stepping an optimizer.
+    pub in_model: bool,
 }
 
 impl Origin {
@@ -62,6 +73,11 @@ pub struct Sites<'a> {
 impl<'a> Sites<'a> {
     pub fn of(program: &'a Program) -> Self {
         let users: Vec<_> = program.names().iter().map(|name| is_user_file(name)).collect();
+        let has = |name: &[u8], part: &str| {
+            name.windows(part.len()).any(|window| window == part.as_bytes())
+        };
+        let is_model_code = |name: &Vec<u8>| MODEL_CODE.iter().any(|folder| has(name, folder));
+        let model_code: Vec<_> = program.names().iter().map(is_model_code).collect();
         let mut origins = Vec::with_capacity(program.contexts().len() + 1);
         origins.push(Origin::default());
         for context in program.contexts() {
@@ -76,6 +92,7 @@ impl<'a> Sites<'a> {
                     if is_users || !origin.is_users {
                         (origin.frame, origin.is_users) = (Some((function, line)), is_users);
                     }
+                    origin.in_model |= model_code.get(function.file.0 as usize) == Some(&true);
                     origin.importing =
                         !is_users && (origin.importing || file.starts_with(b"<frozen importlib."));
                 }

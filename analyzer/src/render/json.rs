@@ -1,12 +1,16 @@
-//! The summary as JSON. docs/reference.md lists the fields; they are only ever added to.
+//! Findings as JSON. docs/reference.md lists the fields; they are only ever added to.
 
 use memshim_trace::model::State;
 use memshim_trace::record::How;
 use serde_json::{Value, json};
 
 use super::units::seconds;
-use super::words;
-use crate::findings::{Contents, Frame, Leak, Place, PoolSummary, Process, Summary};
+use super::{gpu_words, words};
+use crate::findings::gpus::{GpuBooks, Split};
+use crate::findings::{
+    Cause, Contents, Frame, Leak, OutOfMemory, Outcome, Place, PoolSummary, Process, Retries, Row,
+    Summary, Warnings,
+};
 
 const SCHEMA: u32 = 1;
 
@@ -24,7 +28,7 @@ pub fn summary(summary: &Summary, top: usize) -> String {
             })
             .collect();
         rows.sort_by_key(|(_, _, row)| std::cmp::Reverse(row.amount));
-        let row = |(pid, pool, row): (u32, &PoolSummary, &crate::findings::Row)| {
+        let row = |(pid, pool, row): (u32, &PoolSummary, &Row)| {
             let figures = json!({
                 "pid": pid,
                 "pool": pool.pool.kind.name(),
@@ -36,7 +40,7 @@ pub fn summary(summary: &Summary, top: usize) -> String {
         };
         rows.into_iter().map(row).collect()
     };
-    let (state, ends_at_byte) = match summary.state {
+    let (state, ends_at_byte) = match summary.warnings.state {
         State::Finished(_) => ("complete", None),
         State::Recording => ("recording", None),
         State::Unsealed => ("unsealed", None),
@@ -47,18 +51,98 @@ pub fn summary(summary: &Summary, top: usize) -> String {
         "schema": SCHEMA,
         "state": state,
         "ends_at_byte": ends_at_byte,
-        "seconds": seconds(summary.last_event_ns),
-        "lost_events": summary.lost_events,
-        "warnings": words::warnings(summary),
+        "seconds": seconds(summary.warnings.last_event_ns),
+        "lost_events": summary.warnings.lost_events,
+        "warnings": words::warnings(&summary.warnings),
         "steps": summary.steps,
         "processes": summary.processes.iter().map(process).collect::<Vec<_>>(),
         "pools": pools().map(|(pid, summary)| pool(pid, summary)).collect::<Vec<_>>(),
         "peak": rows(|pool| &pool.peak),
         "live": rows(|pool| &pool.live),
         "leaks": summary.leaks.iter().take(top).map(leak).collect::<Vec<_>>(),
-        "diagnoses": [],
+        "diagnoses": summary.out_of_memory.iter().flat_map(|error| diagnoses(error, top)).collect::<Vec<_>>(),
+        "retries": summary.retries.iter().take(top).map(retries).collect::<Vec<_>>(),
     });
     format!("{document:#}\n")
+}
+
+pub fn gpus(gpus: &[GpuBooks], warnings: &Warnings) -> String {
+    let with_split = |mut row: Value, split: &Split| {
+        row["seconds"] = json!(seconds(split.at_ns));
+        row["used_bytes"] = json!(split.used);
+        row["reserved_bytes"] = json!(split.reserved);
+        for part in &gpu_words::PARTS {
+            row[part.json_name] = json!((part.bytes)(split));
+        }
+        row["free_bytes"] = json!(split.free);
+        row["adjusted"] = json!(split.is_adjusted);
+        row
+    };
+    let row = |gpu: &GpuBooks| {
+        let identity = json!({
+            "device": gpu.device,
+            "pid": gpu.pid,
+            "index": gpu.index,
+            "uuid": gpu.uuid.as_ref().map(memshim_recorder::nvml::format_uuid),
+            "name": gpu.name,
+            "estimated": gpu.estimated,
+        });
+        let mut row = with_split(identity, &gpu.peak);
+        row["end"] = with_split(json!({}), &gpu.end);
+        row
+    };
+    let rows: Vec<_> = gpus.iter().map(row).collect();
+    format!(
+        "{:#}\n",
+        json!({"schema": SCHEMA, "warnings": words::warnings(warnings), "rows": rows})
+    )
+}
+
+/// The error, and after it the fragmentation if that was its cause.
+fn diagnoses(error: &OutOfMemory, top: usize) -> Vec<Value> {
+    let diagnosis = |kind: &str, bytes: Option<u64>| {
+        let advice = gpu_words::advice(error);
+        with_place(
+            json!({"kind": kind, "pid": error.pid, "device": error.device, "bytes": bytes, "advice": advice}),
+            &error.place,
+        )
+    };
+    let alive = |row: &Row| {
+        with_place(json!({"bytes": row.amount.bytes, "blocks": row.amount.blocks}), &row.place)
+    };
+    let mut full = diagnosis("out-of-memory", Some(error.asked_bytes));
+    for (name, value) in [
+        ("cause", json!(gpu_words::cause_name(&error.cause))),
+        ("evidence", json!(gpu_words::cause(error).1)),
+        (
+            "fatal",
+            json!((error.outcome != Outcome::Open).then_some(error.outcome == Outcome::Fatal)),
+        ),
+        ("count", json!(error.count)),
+        ("seconds", json!(seconds(error.split.at_ns))),
+        ("step", json!(error.step)),
+        ("tensor_bytes", json!(error.split.tensors)),
+        ("reserved_bytes", json!(error.split.reserved)),
+        ("reserved_free_bytes", json!(error.reserved_free_bytes)),
+        ("largest_gap_bytes", json!(error.largest_gap_bytes)),
+        ("free_bytes", json!(error.split.free)),
+        ("alive", error.alive.rows.iter().take(top).map(alive).collect()),
+    ] {
+        full[name] = value;
+    }
+    let is_fragmented = matches!(error.cause, Cause::Fragmentation);
+    [full]
+        .into_iter()
+        .chain(is_fragmented.then(|| diagnosis("cuda-fragmentation", error.reserved_free_bytes)))
+        .collect()
+}
+
+fn retries(retries: &Retries) -> Value {
+    let Retries { pid, device, count, largest_bytes, place } = retries;
+    with_place(
+        json!({"pid": pid, "device": device, "count": count, "largest_bytes": largest_bytes}),
+        place,
+    )
 }
 
 fn process(process: &Process) -> Value {

@@ -1,5 +1,6 @@
 //! Shows findings: a module for each output. Nothing here computes a finding.
 
+mod gpu_words;
 pub mod json;
 pub mod svg;
 pub mod text;

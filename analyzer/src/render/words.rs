@@ -6,7 +6,7 @@ use memshim_trace::record::{Finish, How};
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 use super::units::{count, counted, duration, seconds, size};
-use crate::findings::{Caveat, Judged, Leak, Place, PoolSummary, Process, Summary};
+use crate::findings::{Caveat, Judged, Leak, Place, PoolSummary, Process, Warnings};
 
 /// Spells out what a terminal would obey, what would reorder a line and what XML forbids.
 pub fn clean(text: &str) -> String {
@@ -68,6 +68,20 @@ pub fn line(place: &Place) -> String {
         Some(site) => format!("{}:{}", base_name(&site.file), site.line),
         None => "no Python frame".into(),
     }
+}
+
+/// The line as the subject of a sentence.
+pub fn subject(place: &Place, columns: usize) -> String {
+    if place.site.is_some() { fit_end(&line(place), columns) } else { "code outside Python".into() }
+}
+
+/// "train.py:31 in main, by aten::mul, pid 7".
+pub fn whereabouts(place: &Place, pid: Option<u32>) -> String {
+    let mut text = fit_end(&line(place), 50);
+    text.extend(place.site.as_ref().map(|site| format!(" in {}", site.qualified_name)));
+    text.extend(place.operator.as_ref().map(|operator| format!(", by {operator}")));
+    text.extend(pid.map(|pid| format!(", pid {pid}")));
+    text
 }
 
 /// The line's source text, or else the best hint at what it does.
@@ -151,9 +165,9 @@ pub fn peak(pool: &PoolSummary) -> String {
 }
 
 /// Everything that limits what the figures mean, most serious first.
-pub fn warnings(summary: &Summary) -> Vec<String> {
-    let until = duration(seconds(summary.last_event_ns));
-    let state = match summary.state {
+pub fn warnings(warnings: &Warnings) -> Vec<String> {
+    let until = duration(seconds(warnings.last_event_ns));
+    let state = match warnings.state {
         State::Finished(Finish::ByRecorder) | State::Recording => None,
         State::Finished(Finish::FromRings) => Some("The recorder died. The last events were taken from its rings.".into()),
         State::Unsealed => Some(
@@ -170,14 +184,14 @@ pub fn warnings(summary: &Summary) -> Vec<String> {
             count(at_byte)
         )),
     };
-    let lost = (summary.lost_events > 0).then(|| {
+    let lost = (warnings.lost_events > 0).then(|| {
         format!(
             "{} lost, because the recorder was stuck or gone, or a signal handler allocated \
              inside a hook. Figures marked ~ are not exact.",
-            counted(summary.lost_events, "event")
+            counted(warnings.lost_events, "event")
         )
     });
-    state.into_iter().chain(lost).chain(summary.caveats.iter().map(caveat)).collect()
+    state.into_iter().chain(lost).chain(warnings.caveats.iter().map(caveat)).collect()
 }
 
 fn caveat(caveat: &Caveat) -> String {
@@ -198,9 +212,20 @@ fn caveat(caveat: &Caveat) -> String {
             "The release of {} was not seen, so figures marked ~ may be too high.",
             counted(blocks, "block")
         ),
+        Caveat::Blind(BlindSpot::PoolCache) => {
+            "With cudaMallocAsync, the driver's pool keeps memory that has been freed. \
+             cuda-reserved has only the blocks in use, so it is a lower bound."
+                .into()
+        }
+        Caveat::Blind(BlindSpot::Managed) => {
+            "Managed memory counts as cuda-reserved, though part of it may lie on the host.".into()
+        }
+        Caveat::Blind(BlindSpot::UnknownDriver) => {
+            "A function of the CUDA driver could not be wrapped, so cuda-reserved may be too low.".into()
+        }
         Caveat::ReservedUnseen => {
-            "cuda-reserved is incomplete: torch took device memory without cudaMalloc, as \
-             expandable_segments does. cuda-tensors is not affected."
+            "cuda-reserved is incomplete: torch took device memory in a way that was not seen. \
+             cuda-tensors is not affected. Try MEMSHIM_DRIVER=1."
                 .into()
         }
         Caveat::UntracedProcesses(processes) => {

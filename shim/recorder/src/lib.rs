@@ -8,6 +8,7 @@
 
 pub mod claim;
 mod drain;
+pub mod nvml;
 pub mod preload;
 pub mod process;
 mod recover;

@@ -10,6 +10,7 @@ use memshim_trace::ring::Harvest;
 
 use crate::drain::journal::Journal;
 use crate::drain::{self, Drain};
+use crate::nvml::Sampler;
 use crate::process::ProcessKey;
 use crate::spool::{Control, RingFile, Spool};
 
@@ -37,6 +38,7 @@ struct Recorder<'a> {
     /// Each with the stamp up to which its events have waited a round already.
     drains: Vec<(Drain, u64)>,
     harvest: Harvest,
+    sampler: Sampler,
     programs: u32,
     rings_announced: u64,
     untraced: u64,
@@ -61,6 +63,7 @@ impl<'a> Recorder<'a> {
             journal,
             drains: Vec::new(),
             harvest: Harvest::default(),
+            sampler: Sampler::default(),
             programs: 0,
             rings_announced: 0,
             untraced: 0,
@@ -91,7 +94,8 @@ impl<'a> Recorder<'a> {
     /// Drains every ring once and commits. Returns the drains whose program has ended.
     fn round(&mut self) -> io::Result<Vec<Drain>> {
         let rate = self.control.measure_rate();
-        let mut records = Vec::new();
+        let (clock, mut records) = (self.control.manifest.clock, Vec::new());
+        let began = clock.horizon();
         for file in self.new_rings()? {
             self.drains.push((Drain::start(ProgramId(self.programs), file, rate, &mut records), 0));
             self.programs += 1;
@@ -104,7 +108,7 @@ impl<'a> Recorder<'a> {
         let mut moved = false;
         for ((drain, overdue), ending) in self.drains.iter_mut().zip(&endings) {
             // Were the clock ever to step back, events would otherwise wait for it to catch up.
-            let horizon = self.control.manifest.clock.horizon().max(*overdue);
+            let horizon = clock.horizon().max(*overdue);
             self.harvest.copy(&drain.file.ring(), &drain.cursor);
             let idle = self.harvest.is_empty();
             let changes = drain.advance(&mut self.harvest, (horizon, rate), *ending, &mut records);
@@ -129,11 +133,12 @@ impl<'a> Recorder<'a> {
         let mut endings = endings.iter();
         let ended = self.drains.extract_if(.., |_| endings.next().is_some_and(Option::is_some));
         let ended: Vec<_> = ended.map(|(drain, _)| drain).collect();
+        let drains = self.drains.iter().map(|(drain, _)| drain);
+        self.sampler.read(drains.clone(), (clock, began, rate), &mut records);
         let trace_bytes = self.trace.append(&records)?;
         if moved || !records.is_empty() {
             self.journal.commit(trace_bytes)?;
         }
-        let drains = self.drains.iter().map(|(drain, _)| drain);
         drains.clone().for_each(|drain| drain.file.ring().free(&drain.cursor));
         ended.iter().for_each(|drain| drain.file.unlink(self.spool));
         self.control.beat();

@@ -6,6 +6,7 @@
 
 mod backward;
 mod cache;
+mod landmarks;
 mod layout;
 pub mod operator;
 pub mod python;
@@ -16,7 +17,7 @@ use std::sync::atomic::compiler_fence;
 use std::time::{Duration, Instant};
 
 pub use cache::Cache;
-use memshim_trace::context::ContextId;
+use memshim_trace::context::{ContextId, NameId};
 use memshim_trace::event::Event;
 use python::{Frame, Python};
 pub use table::Table;
@@ -54,6 +55,10 @@ fn find(pen: &mut Pen<'_>, top: Option<Frame>) -> Option<ContextId> {
         return cache::with(pen, |cache, pen| cache.backing(pen, context));
     }
     Some(context)
+}
+
+pub fn name(pen: &mut Pen<'_>, text: &[u8]) -> Option<NameId> {
+    table::with(pen, |table, pen| table.name(pen, text))
 }
 
 /// Marks the end of the script, at the first event after the interpreter has begun to finalize.

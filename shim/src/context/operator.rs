@@ -66,7 +66,7 @@ fn first_sight() {
     Python::attach();
     if register().is_none() {
         UNKNOWN.store(true, Ordering::Relaxed);
-        recording::record(None, Event::Blind(BlindSpot::UnknownTorch));
+        recording::blind(BlindSpot::UnknownTorch);
     }
 }
 

@@ -10,7 +10,7 @@ use std::sync::{MutexGuard, PoisonError};
 
 use memshim_trace::Map;
 use memshim_trace::context::{Context, ContextId, Function, Label, MAX_CONTEXTS, NameId};
-use memshim_trace::event::{BlindSpot, Event};
+use memshim_trace::event::{BlindSpot, Event, Note};
 
 use super::python::{Position, Python};
 use crate::recording::{Pen, Process};
@@ -85,7 +85,7 @@ impl Table {
                     Function { file: file?, name: name?, qualified_name: qualified_name? };
                 make_room(&mut self.functions, &mut self.full, pen)?;
                 self.functions.insert(at.code, function);
-                super::backward::learn(python, at);
+                super::landmarks::learn(python, at);
                 function
             }
         };
@@ -136,6 +136,6 @@ fn make_room<K: Hash + Eq, V>(
     if map.len() < MAX_CONTEXTS as usize && map.try_reserve(entries).is_ok() {
         return Some(());
     }
-    *full = *full || pen.write(Event::Blind(BlindSpot::ContextsFull));
+    *full = *full || pen.write(Event::Note(Note::Blind(BlindSpot::ContextsFull)));
     None
 }

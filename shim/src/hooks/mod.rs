@@ -5,12 +5,14 @@
 
 #![allow(clippy::missing_safety_doc)]
 
-mod cuda_runtime;
+mod cuda;
+mod dlsym;
 mod exit;
 mod malloc;
 mod mmap;
 mod new;
 mod torch;
 
+pub use cuda::{State as CudaState, record_driver_calls};
 pub use malloc::is_bypassed as heap_is_bypassed;
 pub use new::choose_provider as choose_new_provider;

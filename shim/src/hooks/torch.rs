@@ -5,6 +5,7 @@ use std::ptr::null_mut;
 
 use memshim_trace::pool::{Pool, PoolKind};
 
+use super::cuda::{self, Caller};
 use crate::context::operator;
 use crate::recording;
 use crate::symbols::{self, Lazy, Symbol};
@@ -79,7 +80,10 @@ pub unsafe extern "C-unwind" fn report_usage(
     if let Some(pool) = pool.filter(|_| !block.is_null()) {
         operator::follow();
         match usize::try_from(size) {
-            Ok(size) => recording::allocate(pool, block.addr(), size),
+            Ok(size) => {
+                cuda::notice_recovery(pool.device, size, true);
+                recording::allocate(pool, block.addr(), size);
+            }
             Err(_) => recording::release(pool.kind, block.addr()),
         }
     }
@@ -87,5 +91,31 @@ pub unsafe extern "C-unwind" fn report_usage(
     if let Some(real) = real(&REAL, c"_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE") {
         // SAFETY: the mangled name fixes the signature, and the arguments are the caller's.
         unsafe { real.function::<Report>()(block, size, allocated, reserved, device) }
+    }
+}
+
+cuda::with_caller! {
+    /// `c10::reportOutOfMemoryToProfiler`, which the caching allocator calls just before it throws.
+    #[unsafe(export_name = "_ZN3c1027reportOutOfMemoryToProfilerElmmNS_6DeviceE")]
+    pub fn report_out_of_memory in "r8" to on_out_of_memory
+}
+
+unsafe extern "C-unwind" fn on_out_of_memory(
+    size: i64,
+    allocated: usize,
+    reserved: usize,
+    device: Device,
+    called_from: usize,
+) {
+    static REAL: Lazy = Lazy::new();
+    if let (CUDA, Ok(device), Ok(size)) =
+        (device.kind, u8::try_from(device.index), usize::try_from(size))
+    {
+        cuda::torch_gave_up(Caller::at(called_from), device, size);
+    }
+    type Report = unsafe extern "C-unwind" fn(i64, usize, usize, Device);
+    if let Some(real) = real(&REAL, c"_ZN3c1027reportOutOfMemoryToProfilerElmmNS_6DeviceE") {
+        // SAFETY: the mangled name fixes the signature, and the arguments are the caller's.
+        unsafe { real.function::<Report>()(size, allocated, reserved, device) }
     }
 }

@@ -8,7 +8,11 @@ pub use pen::Pen;
 pub use process::Process;
 pub use seats::Place;
 
-use memshim_trace::event::{Event, ThreadToken};
+use std::sync::atomic::Ordering;
+
+use memshim_trace::context::ContextId;
+use memshim_trace::event::{BlindSpot, Event, Note, ThreadToken};
+use memshim_trace::gpu;
 use memshim_trace::pool::{Pool, PoolKind};
 
 use crate::context;
@@ -41,6 +45,31 @@ pub fn record(kind: Option<PoolKind>, event: Event<'_>) {
         #[inline(always)]
         |pen| pen.write(event),
     );
+}
+
+/// Records a note that says where the program is.
+pub fn note(make: impl FnOnce(ContextId) -> Note) {
+    with_pen(None, |pen| {
+        let note = make(context::current(pen));
+        pen.write(Event::Note(note))
+    });
+}
+
+/// Says, once for each process, that something cannot be seen.
+pub fn blind(spot: BlindSpot) {
+    let bit = 1 << spot as u32;
+    if Process::current()
+        .is_some_and(|process| process.blind_spots.fetch_or(bit, Ordering::Relaxed) & bit == 0)
+    {
+        record(None, Event::Note(Note::Blind(spot)));
+    }
+}
+
+pub fn identify_gpu(device: u8, uuid: [u8; 16], name: &[u8]) {
+    with_pen(None, |pen| {
+        let identity = context::name(pen, name).map(|name| gpu::Identity { device, uuid, name });
+        identity.is_some_and(|identity| pen.write(Event::Note(Note::Gpu(identity))))
+    });
 }
 
 /// A release that is undone if the real call fails.

@@ -26,6 +26,9 @@ pub struct Process {
     pub script_ended: AtomicBool,
     /// The context of the latest call into autograd's engine.
     pub backward_caller: AtomicU32,
+    pub cuda: crate::hooks::CudaState,
+    /// A bit for each that has been recorded.
+    pub(super) blind_spots: AtomicU32,
     /// The recorder's heartbeat when a thread last gave up waiting for it.
     pub(super) gave_up_at: AtomicU64,
 }
@@ -69,6 +72,8 @@ impl Process {
             contexts: Mutex::default(),
             script_ended: AtomicBool::new(false),
             backward_caller: AtomicU32::new(0),
+            cuda: Default::default(),
+            blind_spots: AtomicU32::new(0),
             gave_up_at: AtomicU64::new(Self::NEVER_GAVE_UP),
         }));
         PAGE.process.store(process, Release);

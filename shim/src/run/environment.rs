@@ -36,12 +36,12 @@ pub fn get(name: &str) -> Option<&'static [u8]> {
     entries().find_map(|entry| value_in(entry, name)).filter(|value| !value.is_empty())
 }
 
-/// The meaning of the variable's value. A bad one gets a line on stderr, and `None` like no value.
-pub fn choice<T: Copy>(name: &str, choices: [(&str, T); 2]) -> Option<T> {
+/// The meaning of the variable's value. A bad one is like none, with a line on stderr if `complain`.
+pub fn choice<T: Copy>(name: &str, choices: [(&str, T); 2], complain: bool) -> Option<T> {
     let value = get(name)?;
     let found =
         choices.iter().find(|(text, _)| text.as_bytes().eq_ignore_ascii_case(value.trim_ascii()));
-    if found.is_none() {
+    if found.is_none() && complain {
         let [(first, _), (second, _)] = choices;
         say!("{name}={} is ignored: it takes {first} or {second}", value.escape_ascii());
     }

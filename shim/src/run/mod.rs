@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use memshim_recorder::process::own_peak_rss_bytes;
 use memshim_recorder::spool::{Control, Exit, Identity, RingFile, Spool};
-use memshim_trace::event::{BlindSpot, Event};
+use memshim_trace::event::BlindSpot;
 use memshim_trace::pool::PoolKind;
 use rustix::process::{WaitId, WaitIdOptions};
 
@@ -153,7 +153,7 @@ impl Run {
             (self.heap_is_bypassed, BlindSpot::ForeignMalloc),
         ];
         for (_, spot) in blind.into_iter().filter(|(is_blind, _)| *is_blind) {
-            recording::record(None, Event::Blind(spot));
+            recording::blind(spot);
         }
         process
     }

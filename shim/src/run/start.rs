@@ -51,6 +51,11 @@ pub fn start() -> Option<(Run, Option<RingFile>)> {
     let out = OUT.get_or_init(|| std::path::absolute(out).unwrap_or_else(|_| out.into()));
     let inherited =
         environment::get(RUN_VARIABLE).and_then(|run| run.strip_prefix(run_prefix(out).as_bytes()));
+    let driver = [("0", false), ("1", true)];
+    // Every program reads the variable, but only the first complains of it.
+    if environment::choice("MEMSHIM_DRIVER", driver, inherited.is_none()) == Some(true) {
+        crate::hooks::record_driver_calls();
+    }
     let started = match inherited {
         Some(b"") => return None,
         Some(spool) => {
@@ -79,10 +84,12 @@ fn new_run(
     out: &Path,
     claim: fn(&Path) -> io::Result<claim::Claim>,
 ) -> io::Result<(Run, Option<RingFile>)> {
-    let quiet = environment::choice("MEMSHIM_QUIET", [("0", false), ("1", true)]).unwrap_or(false);
+    let quiet =
+        environment::choice("MEMSHIM_QUIET", [("0", false), ("1", true)], true).unwrap_or(false);
     let source = environment::choice(
         "MEMSHIM_CLOCK",
         [("auto", None), ("monotonic", Some(Source::Monotonic))],
+        true,
     );
     let (root, now) = (ProcessKey::own()?, SystemTime::now());
     let id = hash((now, root.pid, boot_id(), (&raw const now).addr()));

@@ -55,24 +55,24 @@ impl Blocks {
     /// Whether parts of this kind's blocks can be released.
     #[inline]
     pub fn has_ranges(kind: PoolKind) -> bool {
-        kind == PoolKind::Mmap
+        matches!(kind, PoolKind::Mmap | PoolKind::CudaReserved | PoolKind::Pinned)
     }
 
     /// Returns a block whose address has been taken again. That comes to light here or later, at
     /// the next checkpoint at the latest.
     #[inline(always)]
-    pub fn insert(&mut self, address: u64, block: Block) -> Option<Block> {
+    pub fn insert(&mut self, address: u64, block: Block) -> Option<(u64, Block)> {
         let table = &mut self.tables[block.pool.kind as usize];
         if Self::has_ranges(block.pool.kind) {
             self.changes.push(BlockChange::Born(address, block));
-            return table.ranges.insert(address, block);
+            return table.ranges.insert(address, block).map(|stale| (address, stale));
         }
         if table.newest.is_empty() {
             table.newest.resize(1 << SLOT_BITS, None);
         }
         match table.newest[slot_of(address)].replace((address, block))? {
-            (same, stale) if same == address => Some(stale),
-            (other, displaced) => table.young.insert(other, displaced),
+            (same, stale) if same == address => Some((address, stale)),
+            (other, displaced) => table.young.insert(other, displaced).map(|stale| (other, stale)),
         }
     }
 
@@ -113,7 +113,7 @@ impl Blocks {
 
     /// Moves the changes since the last checkpoint to `changes`. Returns the old blocks whose
     /// address a young one has taken: their release was missed.
-    pub fn checkpoint(&mut self, changes: &mut Vec<BlockChange>) -> Vec<Block> {
+    pub fn checkpoint(&mut self, changes: &mut Vec<BlockChange>) -> Vec<(u64, Block)> {
         changes.append(&mut self.changes);
         let mut stale = Vec::new();
         for table in &mut self.tables {
@@ -121,7 +121,7 @@ impl Blocks {
             let newest = table.newest.iter_mut().filter_map(Option::take);
             for (address, block) in table.young.drain().chain(newest) {
                 changes.push(BlockChange::Born(address, block));
-                stale.extend(table.old.insert(address, block));
+                stale.extend(table.old.insert(address, block).map(|stale| (address, stale)));
             }
             // After a burst, get back into the cache.
             if table.young.capacity() > 16 * survivors.max(2048) {
@@ -149,13 +149,20 @@ impl Blocks {
         }
     }
 
-    /// The blocks that were live at the last checkpoint, if nothing has happened since.
+    /// In the order of the kinds of pool.
     pub fn iter(&self) -> impl Iterator<Item = (u64, Block)> + '_ {
-        let tables = self.tables.iter();
-        let entries = tables.flat_map(|table| table.old.iter().chain(&table.ranges));
-        entries.map(|(address, block)| (*address, *block))
+        PoolKind::ALL.into_iter().flat_map(|kind| self.of_kind(kind))
     }
 
+    pub fn of_kind(&self, kind: PoolKind) -> impl Iterator<Item = (u64, Block)> + '_ {
+        let table = &self.tables[kind as usize];
+        let older = table.young.iter().chain(&table.old).chain(&table.ranges);
+        older
+            .map(|(address, block)| (*address, *block))
+            .chain(table.newest.iter().flatten().copied())
+    }
+
+    /// As of the last checkpoint.
     pub fn count(&self) -> usize {
         self.tables.iter().map(|table| table.old.len() + table.ranges.len()).sum()
     }

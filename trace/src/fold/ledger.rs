@@ -8,11 +8,14 @@ use crate::context::ContextId;
 use crate::pool::{Amount, Pool};
 use crate::record::{ContextChange, PoolChange};
 
+const LEAST_CLIMB_BYTES: u64 = 1 << 20;
+
 pub struct Ledger {
     pool: Pool,
     live: Amount,
     peak_bytes: u64,
     peak_number: u64,
+    climb_bytes: u64,
     /// By context: what it held when the interval began, and its place in `touched`.
     accounts: Vec<Account>,
     /// The contexts that had events in the open interval, close together for the cache's sake.
@@ -46,6 +49,7 @@ impl Ledger {
             live: Amount::ZERO,
             peak_bytes: 0,
             peak_number: 0,
+            climb_bytes: LEAST_CLIMB_BYTES,
             accounts: Vec::new(),
             touched: Vec::new(),
             allocated: Amount::ZERO,
@@ -94,9 +98,15 @@ impl Ledger {
         self.trim(context, size, 0);
     }
 
-    pub fn remove_missed(&mut self, context: ContextId, size: u64) {
+    pub fn count_missed_release(&mut self) {
         self.missed_releases += 1;
-        self.remove(context, size);
+    }
+
+    /// Whether the open interval has raised the peak by a large part. Closing it then gives the
+    /// history detail wherever memory climbs, however fast, for a few intervals per doubling.
+    #[inline(always)]
+    pub fn is_climbing(&self) -> bool {
+        self.peak_bytes > self.climb_bytes
     }
 
     /// Takes `bytes` out of a block, which leaves `remains` blocks in its place.
@@ -116,6 +126,8 @@ impl Ledger {
         if self.touched.is_empty() {
             return None;
         }
+        self.climb_bytes =
+            self.peak_bytes.saturating_add(LEAST_CLIMB_BYTES.max(self.peak_bytes / 32));
         let mut contexts = Vec::new();
         for touched in self.touched.drain(..) {
             let Touched { context, live, floor, at_peak, peak_number } = touched;

@@ -6,14 +6,17 @@
 //! these is news, so a steady loop costs little however much it allocates.
 
 mod blocks;
+mod devices;
 mod ledger;
 
 pub use blocks::{Block, BlockChange, Blocks};
+use devices::Devices;
 use ledger::Ledger;
 
 use crate::Map;
-use crate::context::{Context, ContextId, MAX_CONTEXTS};
-use crate::event::{Event, ThreadToken};
+use crate::context::{Context, ContextId, Label, MAX_CONTEXTS};
+use crate::event::{Event, Note, ThreadToken};
+use crate::gpu::GpuRecord;
 use crate::pool::{Pool, PoolKind};
 use crate::record::{Interval, Mark, ProgramId, Record};
 
@@ -25,11 +28,15 @@ pub struct Fold {
     started_ns: u64,
     blocks: Blocks,
     ledgers: Vec<Ledger>,
+    devices: Devices,
+    /// By context, less one: whether it is labelled as backing.
+    backing: Vec<bool>,
     /// What each thread's latest lift took.
     lifted: Map<ThreadToken, Vec<(u64, Block)>>,
     /// The start of the open interval, and when it is due to close.
     open: Option<(u64, u64)>,
     now_ns: u64,
+    passes: u64,
     script_ended: bool,
     names: Vec<Vec<u8>>,
     contexts: Vec<Context>,
@@ -43,7 +50,10 @@ impl Fold {
             started_ns,
             blocks: Blocks::default(),
             ledgers: Vec::new(),
+            devices: Devices::default(),
+            backing: Vec::new(),
             lifted: Map::default(),
+            passes: 0,
             open: None,
             now_ns: started_ns,
             script_ended: false,
@@ -61,8 +71,15 @@ impl Fold {
         for (pool, state) in &program.pools {
             fold.ledger(*pool).inherit_peak(state.peak_bytes);
         }
-        for (_, block) in blocks.iter() {
+        for (device, gpu) in &program.gpus {
+            fold.devices.inherit_peak(*device, gpu.peak);
+        }
+        fold.backing =
+            program.contexts().iter().map(|context| context.label == Label::Backing).collect();
+        // Segments come before the tensors that lie in them.
+        for (address, block) in blocks.iter() {
             fold.ledger(block.pool).inherit(block.context, block.size);
+            fold.count_on_device(address, block, true);
         }
         Self { blocks, ..fold }
     }
@@ -84,7 +101,7 @@ impl Fold {
             Event::Release { kind, address } => {
                 // An unknown block was inherited through fork, or is older than the shim.
                 if let Some(block) = self.blocks.remove(kind, address) {
-                    self.ledger(block.pool).remove(block.context, block.size);
+                    self.count_out(address, block);
                 }
             }
             rare => self.apply_rare(rare),
@@ -100,7 +117,7 @@ impl Fold {
                 lifted.clear();
                 if let Some(block) = self.blocks.remove(kind, address) {
                     lifted.push((address, block));
-                    self.ledger(block.pool).remove(block.context, block.size);
+                    self.count_out(address, block);
                 }
             }
             Event::LiftRange { kind, address, size, thread } => {
@@ -118,25 +135,51 @@ impl Fold {
                 }
             }
             Event::Name(name) => self.names.push(name.to_vec()),
-            Event::Context(context) => self.contexts.push(context),
+            Event::Context(context) => {
+                self.backing.push(context.label == Label::Backing);
+                self.contexts.push(context);
+            }
+            Event::Pass => self.passes += 1,
             Event::Step => self.close(Some(Mark::Step)),
             // Several threads can notice the end at once.
             Event::ScriptEnd if self.script_ended => {}
             Event::ScriptEnd => {
                 self.script_ended = true;
+                self.note_books();
                 self.close(Some(Mark::ScriptEnd));
             }
-            Event::Blind(spot) => self.records.push(Record::Blind(self.program, spot)),
+            Event::Note(Note::Blind(spot)) => self.records.push(Record::Blind(self.program, spot)),
+            Event::Note(Note::Gpu(identity)) => self.note_gpu(GpuRecord::Identity(identity)),
+            Event::Note(Note::Retry { request, withdraws }) => {
+                self.note_gpu(GpuRecord::Retry { request, withdraws })
+            }
+            Event::Note(Note::OutOfMemory(failure)) => {
+                // A reader then has what each context held at this very moment.
+                self.close(None);
+                let mut tensors: Vec<_> = self.blocks.of_kind(PoolKind::CudaTensors).collect();
+                tensors.retain(|(_, block)| block.pool.device == Some(failure.request.device));
+                let post_mortem = self.devices.post_mortem(failure, tensors, self.now_ns);
+                self.note_gpu(GpuRecord::OutOfMemory(post_mortem));
+            }
         }
+    }
+
+    fn note_gpu(&mut self, record: GpuRecord) {
+        self.records.push(Record::Gpu(self.program, record));
+    }
+
+    fn note_books(&mut self) {
+        self.records.extend(self.devices.changes().map(|books| Record::Gpu(self.program, books)));
     }
 
     /// Closes the open interval and moves the new records to `records`. `changes` gets what a
     /// copy of the live blocks needs to catch up.
     pub fn checkpoint(&mut self, records: &mut Vec<Record>, changes: &mut Vec<BlockChange>) {
         for stale in self.blocks.checkpoint(changes) {
-            self.ledger(stale.pool).remove_missed(stale.context, stale.size);
+            self.count_missed(stale);
         }
         self.close(None);
+        self.note_books();
         // Definitions go first, since the intervals use them.
         if !self.names.is_empty() {
             records.push(Record::Names(self.program, std::mem::take(&mut self.names)));
@@ -151,13 +194,22 @@ impl Fold {
         &self.blocks
     }
 
+    /// A device's reserved bytes, and since when it has had that many.
+    pub fn reserved(&self, device: u8) -> (u64, u64) {
+        self.devices.reserved(device)
+    }
+
     #[inline(always)]
     fn allocate(&mut self, address: u64, mut block: Block) {
         // The ring lies in the job's memory, where a stray write can put any number.
         if block.context.0 > MAX_CONTEXTS {
             block.context = ContextId::ROOT;
         }
-        self.insert(address, block).count_allocation(block.size);
+        let ledger = self.insert(address, block);
+        ledger.count_allocation(block.size);
+        if ledger.is_climbing() {
+            self.close(None);
+        }
     }
 
     #[inline(always)]
@@ -167,12 +219,34 @@ impl Fold {
             self.cut(block.pool.kind, address, address.saturating_add(block.size));
         }
         if let Some(stale) = self.blocks.insert(address, block) {
-            self.ledger(stale.pool).remove_missed(stale.context, stale.size);
+            self.count_missed(stale);
         }
+        self.count_on_device(address, block, true);
         let now_ns = self.now_ns;
         let ledger = self.ledger(block.pool);
         ledger.add(block.context, block.size, now_ns);
         ledger
+    }
+
+    #[inline(always)]
+    fn count_out(&mut self, address: u64, block: Block) {
+        self.ledger(block.pool).remove(block.context, block.size);
+        self.count_on_device(address, block, false);
+    }
+
+    #[cold]
+    fn count_missed(&mut self, (address, block): (u64, Block)) {
+        self.ledger(block.pool).count_missed_release();
+        self.count_out(address, block);
+    }
+
+    #[inline(always)]
+    fn count_on_device(&mut self, address: u64, block: Block, added: bool) {
+        if block.pool.device.is_some() {
+            let is_segment =
+                self.backing.get((block.context.0 as usize).wrapping_sub(1)) == Some(&true);
+            self.devices.count(address, block, is_segment, added, self.now_ns);
+        }
     }
 
     /// Takes the addresses `start..end` out of a pool, and returns the blocks that were hit.
@@ -182,9 +256,11 @@ impl Fold {
             let block_end = address.saturating_add(block.size);
             let (from, to) = (address.max(start), block_end.min(end));
             let mut remains = 0;
+            self.count_on_device(address, block, false);
             for (at, size) in [(address, from - address), (to, block_end - to)] {
                 if size > 0 {
                     self.blocks.insert(at, Block { size, ..block });
+                    self.count_on_device(at, Block { size, ..block }, true);
                     remains += 1;
                 }
             }
@@ -211,8 +287,9 @@ impl Fold {
     fn close(&mut self, mark: Option<Mark>) {
         let start_ns = self.open.take().map_or(self.now_ns, |(start_ns, _)| start_ns);
         let pools: Vec<_> = self.ledgers.iter_mut().filter_map(Ledger::close).collect();
-        if !pools.is_empty() || mark.is_some() {
-            let interval = Interval { start_ns, end_ns: self.now_ns, mark, pools };
+        let passes = std::mem::take(&mut self.passes);
+        if !pools.is_empty() || mark.is_some() || passes > 0 {
+            let interval = Interval { start_ns, end_ns: self.now_ns, mark, passes, pools };
             self.records.push(Record::Interval(self.program, interval));
         }
     }

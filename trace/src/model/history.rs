@@ -27,6 +27,8 @@ pub struct Point {
     /// Steps that were finished at its start, and at its end.
     pub steps_before: u64,
     pub steps_after: u64,
+    /// Calls of a module from outside any other.
+    pub passes: u64,
     /// Whether it comes after the end of the script.
     pub teardown: bool,
     /// The pools that had events.
@@ -87,6 +89,7 @@ impl Point {
             end_ns: interval.end_ns,
             steps_before: steps,
             steps_after: steps + u64::from(interval.mark == Some(Mark::Step)),
+            passes: interval.passes,
             teardown,
             pools: Vec::with_capacity(interval.pools.len()),
             weight: if interval.mark == Some(Mark::Step) { STEP_WEIGHT } else { 1 },
@@ -106,6 +109,7 @@ impl Point {
     fn absorb(&mut self, later: Self) {
         (self.end_ns, self.steps_after) = (later.end_ns, later.steps_after);
         self.weight += later.weight;
+        self.passes = self.passes.saturating_add(later.passes);
         for pool in later.pools {
             match self.pools.iter_mut().find(|own| own.pool == pool.pool) {
                 Some(own) => own.absorb(pool),

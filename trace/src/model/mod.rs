@@ -1,11 +1,13 @@
 //! A trace in memory: the sum of its records, ready for questions.
 
+mod gpus;
 mod history;
 mod pools;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
 
+pub use gpus::{Gpu, PostMortem};
 pub use history::{History, Level, Point, PoolPoint};
 pub use pools::PoolState;
 
@@ -14,7 +16,8 @@ use crate::context::{Context, ContextId, Label, NameId};
 use crate::event::BlindSpot;
 use crate::file::frames::Stop;
 use crate::file::{OpenError, Reader};
-use crate::pool::{Pool, PoolKind};
+use crate::gpu::GpuRecord;
+use crate::pool::{Amount, Pool, PoolKind};
 use crate::record::{self, Ending, Finish, Interval, Mark, ProgramId, Record};
 
 #[derive(Default)]
@@ -92,6 +95,7 @@ impl Trace {
             Record::Blind(id, spot) => _ = self.program(id)?.blind_spots.insert(spot),
             Record::Ended(id, ending) => self.program(id)?.ending = Some(ending),
             Record::Untraced(count) => self.untraced_processes = count,
+            Record::Gpu(id, record) => self.program(id)?.note_gpu(record)?,
             Record::Finished(finish) => self.state = State::Finished(finish),
         }
         Ok(())
@@ -108,6 +112,8 @@ pub struct Program {
     pub identity: record::Program,
     pub pools: BTreeMap<Pool, PoolState>,
     pub history: History,
+    /// By the program's own numbers for its devices.
+    pub gpus: BTreeMap<u8, Gpu>,
     pub steps: u64,
     pub last_event_ns: u64,
     pub script_end_ns: Option<u64>,
@@ -148,20 +154,69 @@ impl Program {
         self.sources.get(&(file, line)).map(String::as_str)
     }
 
+    fn check(&self, used: impl IntoIterator<Item = ContextId>) -> Result<(), Inconsistent> {
+        let all_defined = used.into_iter().all(|id| id.0 as usize <= self.contexts.len());
+        if all_defined { Ok(()) } else { Err(Inconsistent) }
+    }
+
+    fn note_gpu(&mut self, record: GpuRecord) -> Result<(), Inconsistent> {
+        match record {
+            GpuRecord::Identity(identity) => self.gpu(identity.device).identity = Some(identity),
+            GpuRecord::Books { device, peak, now } => {
+                self.gpu(device).peak = peak;
+                if self.script_end_ns.is_none() {
+                    self.gpu(device).end = now;
+                }
+            }
+            GpuRecord::Reading { device, reading } => self.gpu(device).add_reading(reading),
+            GpuRecord::Retry { request, withdraws } => {
+                self.check([request.context])?;
+                self.gpu(request.device).add_retry(request.context, request.size, withdraws);
+            }
+            GpuRecord::OutOfMemory(record) => {
+                let request = record.failure.request;
+                let pieces = record.segments.iter().flat_map(|segment| &segment.pieces);
+                self.check(pieces.map(|piece| piece.context).chain([request.context]))?;
+                let pool = self.pools.get(&self.telling_pool(request.device));
+                let (alive, allocations) =
+                    pool.map(|pool| (pool.live(false), pool.allocated.blocks)).unwrap_or_default();
+                let steps = self.steps;
+                self.gpu(request.device).add_post_mortem(PostMortem {
+                    record,
+                    steps,
+                    alive,
+                    allocations,
+                });
+            }
+        }
+        Ok(())
+    }
+
+    fn gpu(&mut self, device: u8) -> &mut Gpu {
+        self.gpus.entry(device).or_default()
+    }
+
+    /// The pool that says most about who uses a device: its tensors, if it has had any.
+    pub fn telling_pool(&self, device: u8) -> Pool {
+        let tensors = Pool::on(PoolKind::CudaTensors, device);
+        if self.pools.contains_key(&tensors) {
+            tensors
+        } else {
+            Pool::on(PoolKind::CudaReserved, device)
+        }
+    }
+
     fn define(&mut self, context: Context) -> Result<(), Inconsistent> {
         // Parents come first, so that no walk up the tree can loop.
-        if context.parent.0 as usize > self.contexts.len() {
-            return Err(Inconsistent);
-        }
+        self.check([context.parent])?;
         self.contexts.push(context);
         Ok(())
     }
 
     fn advance(&mut self, interval: &Interval) -> Result<(), Inconsistent> {
-        let mut changes = interval.pools.iter().flat_map(|pool| &pool.contexts);
-        if changes.any(|change| change.context.0 as usize > self.contexts.len()) {
-            return Err(Inconsistent);
-        }
+        self.check(
+            interval.pools.iter().flat_map(|pool| &pool.contexts).map(|change| change.context),
+        )?;
         let mut point = Point::new(interval, self.steps, self.script_end_ns.is_some());
         for change in &interval.pools {
             let state = self.pools.entry(change.pool).or_default();
@@ -181,7 +236,7 @@ impl Program {
     }
 
     /// What `pool` held when the script ended, or else at the last event.
-    pub fn live(&self, pool: Pool) -> Vec<(ContextId, crate::pool::Amount)> {
+    pub fn live(&self, pool: Pool) -> Vec<(ContextId, Amount)> {
         let state = self.pools.get(&pool);
         state.map(|state| state.live(self.script_end_ns.is_some())).unwrap_or_default()
     }

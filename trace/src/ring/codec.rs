@@ -3,7 +3,7 @@
 //! The two events of the heap are nine in ten, so they have short forms of their own.
 
 use crate::context::{Context, ContextId, Function, Label, MAX_NAME_BYTES, NameId};
-use crate::event::{BlindSpot, Event, ThreadToken};
+use crate::event::{Event, ThreadToken};
 use crate::pool::{Pool, PoolKind};
 
 const HEAP_ALLOCATE: u8 = 1;
@@ -21,7 +21,10 @@ const BACKING: u8 = 12;
 const FRAMES_LEFT_OUT: u8 = 13;
 const STEP: u8 = 14;
 const SCRIPT_END: u8 = 15;
-const BLIND: u8 = 16;
+const PASS: u8 = 16;
+const NOTE: u8 = 17;
+
+const MAX_NOTE_BYTES: usize = 96;
 
 #[inline]
 pub fn stamp_of(first_word: u64) -> u64 {
@@ -76,11 +79,7 @@ pub fn encode<R>(stamp: u64, event: Event<'_>, put: impl FnOnce(&[u64]) -> R) ->
             put(&[head(REALLOCATE), address, size, pack_owner(pool, context), thread.0])
         }
         Event::Name(name) => {
-            let name = &name[name.len().saturating_sub(MAX_NAME_BYTES)..];
-            let mut words = [0; 2 + MAX_NAME_BYTES / 8];
-            words[..2].copy_from_slice(&[head(NAME), name.len() as u64]);
-            bytemuck::cast_slice_mut(&mut words[2..])[..name.len()].copy_from_slice(name);
-            put(&words[..2 + name.len().div_ceil(8)])
+            put_bytes(head(NAME), &name[name.len().saturating_sub(MAX_NAME_BYTES)..], put)
         }
         Event::Context(Context { parent, label }) => match label {
             Label::Frame { function: Function { file, name, qualified_name }, line } => put(&[
@@ -95,8 +94,19 @@ pub fn encode<R>(stamp: u64, event: Event<'_>, put: impl FnOnce(&[u64]) -> R) ->
         },
         Event::Step => put(&[head(STEP)]),
         Event::ScriptEnd => put(&[head(SCRIPT_END)]),
-        Event::Blind(spot) => put(&[head(BLIND), spot as u64]),
+        Event::Pass => put(&[head(PASS)]),
+        Event::Note(note) => {
+            let mut buffer = [0; MAX_NOTE_BYTES];
+            put_bytes(head(NOTE), postcard::to_slice(&note, &mut buffer).unwrap_or_default(), put)
+        }
     }
+}
+
+fn put_bytes<R>(head: u64, bytes: &[u8], put: impl FnOnce(&[u64]) -> R) -> R {
+    let mut words = [0; 2 + MAX_NAME_BYTES / 8];
+    words[..2].copy_from_slice(&[head, bytes.len() as u64]);
+    bytemuck::cast_slice_mut(&mut words[2..])[..bytes.len()].copy_from_slice(bytes);
+    put(&words[..2 + bytes.len().div_ceil(8)])
 }
 
 /// Passes the event at the start of `words` to `take` and returns its length, or `None` if they
@@ -143,9 +153,14 @@ fn decode_rare(tag: u8, body: &[u64]) -> Option<(Event<'_>, usize)> {
             let (pool, context) = unpack_owner(owner)?;
             (Event::Reallocate { pool, address, size, context, thread: ThreadToken(thread) }, 5)
         }
-        (NAME, [length, text @ ..]) => {
-            let name = bytemuck::cast_slice(text).get(..*length as usize)?;
-            (Event::Name(name), 2 + name.len().div_ceil(8))
+        (NAME | NOTE, [length, rest @ ..]) => {
+            let bytes = bytemuck::cast_slice(rest).get(..*length as usize)?;
+            let event = if tag == NAME {
+                Event::Name(bytes)
+            } else {
+                Event::Note(postcard::from_bytes(bytes).ok()?)
+            };
+            (event, 2 + bytes.len().div_ceil(8))
         }
         (FRAME, &[place, names, file, ..]) => {
             let ((parent, line), (name, qualified_name)) = (halves(place), halves(names));
@@ -166,7 +181,7 @@ fn decode_rare(tag: u8, body: &[u64]) -> Option<(Event<'_>, usize)> {
         (FRAMES_LEFT_OUT, &[parent, ..]) => (context(parent as u32, Label::FramesLeftOut), 2),
         (STEP, _) => (Event::Step, 1),
         (SCRIPT_END, _) => (Event::ScriptEnd, 1),
-        (BLIND, &[spot, ..]) => (Event::Blind(*BlindSpot::ALL.get(spot as usize)?), 2),
+        (PASS, _) => (Event::Pass, 1),
         _ => return None,
     })
 }
@@ -174,6 +189,8 @@ fn decode_rare(tag: u8, body: &[u64]) -> Option<(Event<'_>, usize)> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::event::Note;
+    use crate::gpu::{Failure, Request};
 
     fn words(event: Event<'_>) -> Vec<u64> {
         encode(77, event, <[u64]>::to_vec)
@@ -204,7 +221,13 @@ mod tests {
             Event::Name(b"nine byte"),
             Event::Step,
             Event::ScriptEnd,
-            Event::Blind(BlindSpot::ContextsFull),
+            Event::Pass,
+            Event::Note(Note::OutOfMemory(Failure {
+                request: Request { device: 255, size: u64::MAX, context: ContextId(u32::MAX) },
+                driver_refused: true,
+                expandable: true,
+                free_and_total: Some((u64::MAX, u64::MAX)),
+            })),
         ];
         let contexts = labels.map(|label| Event::Context(Context { parent: context, label }));
         for event in events.into_iter().chain(contexts) {

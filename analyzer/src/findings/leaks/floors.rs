@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use memshim_trace::context::ContextId;
 use memshim_trace::model::{Level, Point};
-use memshim_trace::pool::{Amount, Pool};
+use memshim_trace::pool::{Amount, Pool, PoolKind};
 
 use crate::findings::sites::{SiteKey, Sites};
 
@@ -33,7 +33,7 @@ struct Change {
 
 /// A stretch of the history, cut into samples.
 pub struct Axis {
-    /// Whether progress is in optimizer steps. Otherwise it is in seconds of work.
+    /// Whether progress is in optimizer steps, and not in seconds of work or in allocations.
     pub counts_steps: bool,
     /// The progress of the whole program, of which the axis may be a part.
     pub work: f64,
@@ -56,10 +56,14 @@ impl Axis {
     }
 }
 
-/// The series of each site, and the axes that are long enough to judge by.
-pub fn of(sites: &Sites<'_>) -> (Vec<Vec<Series>>, Vec<Axis>) {
+/// The points from before the teardown that had ended by `until_ns`.
+pub fn points<'a>(sites: &Sites<'a>, until_ns: u64) -> &'a [Point] {
     let points = sites.program.history.points();
-    let points = &points[..points.partition_point(|point| !point.teardown)];
+    &points[..points.partition_point(|point| !point.teardown && point.end_ns <= until_ns)]
+}
+
+/// The series of each site.
+pub fn of(sites: &Sites<'_>, points: &[Point]) -> Vec<Vec<Series>> {
     let mut all = BTreeMap::<_, BTreeMap<Pool, Series>>::new();
     for (index, point) in points.iter().enumerate() {
         for (pool, level, site) in own_levels(sites, point) {
@@ -68,14 +72,10 @@ pub fn of(sites: &Sites<'_>) -> (Vec<Vec<Series>>, Vec<Axis>) {
             of_site.entry(pool).or_insert_with(new).add(index, level);
         }
     }
-    let axes = [by_step(points, sites.program.steps), by_time(sites, points)];
-    (
-        all.into_values().map(|pools| pools.into_values().collect()).collect(),
-        axes.into_iter().flatten().collect(),
-    )
+    all.into_values().map(|pools| pools.into_values().collect()).collect()
 }
 
-/// The levels of a point that can be a leak: no import's, and none that an inner pool has too.
+/// The levels of a point that can be a leak: no import's, and none that another pool has too.
 fn own_levels<'a>(
     sites: &'a Sites<'_>,
     point: &'a Point,
@@ -83,9 +83,10 @@ fn own_levels<'a>(
     point.pools.iter().flat_map(move |change| {
         let has_inner =
             change.pool.inner().is_some_and(|inner| sites.program.pools.contains_key(&inner));
+        let has_twin = has_inner || change.pool.kind == PoolKind::Pinned;
         change.levels.iter().filter_map(move |level| {
             let origin = sites.origin(level.context);
-            (!(origin.importing || origin.backing && has_inner)).then_some((
+            (!(origin.importing || origin.backing && has_twin)).then_some((
                 change.pool,
                 level,
                 origin.key(),
@@ -94,7 +95,8 @@ fn own_levels<'a>(
     })
 }
 
-fn by_step(points: &[Point], steps: u64) -> Option<Axis> {
+pub fn by_step(points: &[Point]) -> Option<Axis> {
+    let steps = points.last()?.steps_after;
     let mut samples = Vec::<Sample>::new();
     // Step 1 is warm-up, and all that came before it too.
     let in_loop =
@@ -113,7 +115,23 @@ fn by_step(points: &[Point], steps: u64) -> Option<Axis> {
     (steps >= LEAST_STEPS).then_some(Axis { counts_steps: true, work: steps as f64, samples })
 }
 
-fn by_time(sites: &Sites<'_>, points: &[Point]) -> Option<Axis> {
+/// For the short run-up to a failure, where time is too uneven to go by.
+pub fn by_allocation(points: &[Point], pool: Pool) -> Option<Axis> {
+    let (mut samples, mut work) = (Vec::new(), 0.0);
+    for (index, point) in points.iter().enumerate() {
+        if let Some(change) = point.pools.iter().find(|change| change.pool == pool) {
+            samples.push(Sample {
+                points: index..index + 1,
+                progress: work,
+                seconds: seconds(point.start_ns),
+            });
+            work += change.allocations as f64;
+        }
+    }
+    (work > 0.0).then_some(Axis { counts_steps: false, work, samples })
+}
+
+pub fn by_time(sites: &Sites<'_>, points: &[Point]) -> Option<Axis> {
     let (mut samples, mut work) = (Vec::new(), 0.0);
     for (index, point) in points.iter().enumerate().filter(|(_, point)| !is_importing(sites, point))
     {

@@ -8,6 +8,7 @@ mod floors;
 mod steady;
 
 use floors::{Axis, Series};
+use memshim_trace::model::Point;
 use memshim_trace::pool::{Amount, Pool, PoolKind};
 use memshim_trace::record::How;
 
@@ -18,6 +19,9 @@ use super::sites::{Place, Sites};
 const LEAST_BYTES: u64 = 256 << 10;
 const LEAST_TENSORS: u64 = 100;
 
+/// Within one pass through a model, its activations pile up as steadily as a leak.
+const LEAST_PASSES: u64 = 4;
+
 /// What a program's loop was long enough to be judged by.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Judged {
@@ -27,6 +31,7 @@ pub enum Judged {
 }
 
 /// A site whose floor keeps rising.
+#[derive(Clone)]
 pub struct Leak {
     pub pid: u32,
     /// The pool that has most of the growth.
@@ -54,33 +59,42 @@ pub struct PerStep {
     pub tensors: f64,
 }
 
-pub fn find(sites: &Sites<'_>, leaks: &mut Vec<Leak>) -> Judged {
-    let program = sites.program;
-    let (all_series, axes) = floors::of(sites);
-    // A job that ended well gets more benefit of the doubt for what it collected near its end.
-    let ended_well = program.ending.is_some_and(|ending| ending.how == How::Exit(0));
-    let least_share = if ended_well { 0.25 } else { 0.02 };
-
-    for site in all_series {
-        // Mapped is not resident, so mappings speak only where nothing else of the site grows.
-        let (mapped, resident): (Vec<_>, Vec<_>) =
-            site.iter().partition(|series| series.pool.kind == PoolKind::Mmap);
-        let tries = [&resident, &mapped]
-            .into_iter()
-            .flat_map(|parts| axes.iter().map(move |axis| (parts, axis)));
-        leaks.extend(
-            tries.into_iter().find_map(|(parts, axis)| judge(sites, parts, axis, least_share)),
-        );
-    }
-    match axes.first() {
+pub fn find(sites: &Sites<'_>) -> (Judged, Vec<Leak>) {
+    let (program, points) = (sites.program, floors::points(sites, u64::MAX));
+    let axes: Vec<_> =
+        floors::by_step(points).into_iter().chain(floors::by_time(sites, points)).collect();
+    let judged = match axes.first() {
         Some(axis) if axis.counts_steps => Judged::Steps(program.steps),
         // A few steps and a long aftermath: the steps themselves were not judged.
         Some(axis) if program.steps == 0 => Judged::Seconds(axis.length()),
         _ => Judged::TooShort,
-    }
+    };
+    let ended_well = program.ending.is_some_and(|ending| ending.how == How::Exit(0));
+    (judged, search(sites, points, &axes, ended_well))
 }
 
-fn judge(sites: &Sites<'_>, parts: &[&Series], axis: &Axis, least_share: f64) -> Option<Leak> {
+/// The leaks as they stood when a request for `pool` failed.
+pub fn before_failure(sites: &Sites<'_>, pool: Pool, at_ns: u64) -> Vec<Leak> {
+    let points = floors::points(sites, at_ns);
+    let axes: Vec<_> =
+        floors::by_step(points).into_iter().chain(floors::by_allocation(points, pool)).collect();
+    search(sites, points, &axes, false)
+}
+
+fn search(sites: &Sites<'_>, points: &[Point], axes: &[Axis], ended_well: bool) -> Vec<Leak> {
+    let judge_site = |site: Vec<Series>| {
+        // Mapped is not resident, so mappings speak only where nothing else of the site grows.
+        let (mapped, resident): (Vec<_>, Vec<_>) =
+            site.iter().partition(|series| series.pool.kind == PoolKind::Mmap);
+        let mut tries = [&resident, &mapped]
+            .into_iter()
+            .flat_map(|parts| axes.iter().map(move |axis| (parts, axis)));
+        tries.find_map(|(parts, axis)| judge(sites, parts, axis, ended_well))
+    };
+    floors::of(sites, points).into_iter().filter_map(judge_site).collect()
+}
+
+fn judge(sites: &Sites<'_>, parts: &[&Series], axis: &Axis, ended_well: bool) -> Option<Leak> {
     let most: Amount = parts.iter().map(|series| series.most).sum();
     if most.bytes < LEAST_BYTES && most.blocks < LEAST_TENSORS {
         return None;
@@ -102,6 +116,8 @@ fn judge(sites: &Sites<'_>, parts: &[&Series], axis: &Axis, least_share: f64) ->
     let gain = |kept: &[u64], from: usize, to: usize| kept[to] - kept[from];
     let is_trifle = gain(&kept_bytes, growth.from, growth.end) < LEAST_BYTES
         && gain(&kept_tensors, growth.from, growth.end) < LEAST_TENSORS;
+    // A job that ended well gets more benefit of the doubt for what it collected near its end.
+    let least_share = if ended_well { 0.25 } else { 0.02 };
     if is_trifle || progress[growth.end] - progress[growth.start] < least_share * axis.work {
         return None;
     }
@@ -118,14 +134,22 @@ fn judge(sites: &Sites<'_>, parts: &[&Series], axis: &Axis, least_share: f64) ->
     held.sort_by_key(|(series, amount)| {
         std::cmp::Reverse(*amount - series.live_after(first_point))
     });
+    let context = held.first()?.0.most_grown_context(sites, first_point + 1..last_point + 1);
+    let span =
+        &sites.program.history.points()[axis.samples[growth.start].points.start..=last_point];
+    let passes = span.iter().fold(0, |sum: u64, point| sum.saturating_add(point.passes));
+    // Only a job that was cut short can have ended in the middle of a pass.
+    if !ended_well && !axis.counts_steps && sites.origin(context).in_model && passes < LEAST_PASSES
+    {
+        return None;
+    }
     let x = |index: usize| {
         if axis.counts_steps { progress[index] } else { axis.samples[index].seconds }
     };
     Some(Leak {
         pid: sites.program.identity.pid,
         pool: held.first()?.0.pool,
-        place: sites
-            .place(held.first()?.0.most_grown_context(sites, first_point + 1..last_point + 1)),
+        place: sites.place(context),
         amount: held.iter().map(|(_, amount)| *amount).sum(),
         tensors: held
             .iter()

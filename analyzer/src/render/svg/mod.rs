@@ -1,15 +1,19 @@
 //! The charts, and the look that they share. Each title states a finding.
 
+mod gpus;
 mod leaks;
 mod peak;
+mod segments;
 mod timeline;
 
 use plotters::coord::Shift;
 use plotters::coord::types::RangedCoordf64;
 use plotters::prelude::*;
+use plotters::style::text_anchor::{HPos, Pos, VPos};
 
 use super::units::unit_for;
 use super::words;
+use crate::findings::gpus::GpuBooks;
 use crate::findings::{Place, Summary};
 
 const WIDTH: u32 = 960;
@@ -48,14 +52,25 @@ pub fn charts(summary: &Summary, rows: usize) -> anyhow::Result<Vec<(&'static st
     if summary.processes.len() > 1 {
         subject += &format!("  (pid {})", main.pid);
     }
-    if !words::warnings(summary).is_empty() {
+    if !words::warnings(&summary.warnings).is_empty() {
         subject += "  (see the summary's notes)";
     }
-    Ok(vec![
+    let mut charts = vec![
         ("memory.svg", timeline::draw(main, &subject)?),
         ("peak.svg", peak::draw(main, &subject, rows)?),
         ("leaks.svg", leaks::draw(summary, main, &subject)?),
-    ])
+    ];
+    if !summary.gpus.is_empty() {
+        charts.push(gpus(&summary.gpus)?);
+    }
+    if let Some(error) = summary.out_of_memory.first() {
+        charts.push(("segments.svg", segments::draw(error, &subject)?));
+    }
+    Ok(charts)
+}
+
+pub fn gpus(books: &[GpuBooks]) -> anyhow::Result<(&'static str, String)> {
+    Ok(("gpus.svg", gpus::draw(books)?))
 }
 
 /// A chart with a heading, and a panel of each of `heights` below it.
@@ -127,6 +142,51 @@ fn byte_axes<'a, 'b>(
         .y_label_formatter(&tick)
         .draw()?;
     Ok((chart, unit_bytes))
+}
+
+/// Axes for `rows` bars of up to `most_bytes`, with `label_width` kept free on their left. The top
+/// bar lies at `rows - 0.5`. Also returns the bytes in a unit.
+fn bar_axes<'a, 'b>(
+    area: &'a Area<'b>,
+    label_width: i32,
+    x_name: &str,
+    most_bytes: f64,
+    rows: usize,
+) -> Drawn<(Chart<'a, 'b>, f64)> {
+    let (unit, unit_bytes) = unit_for(most_bytes);
+    let mut chart = ChartBuilder::on(area)
+        .margin_left(MARGIN + label_width)
+        .margin_right(MARGIN)
+        .margin_top(38)
+        .x_label_area_size(42)
+        .build_cartesian_2d(0.0..most_bytes.max(1.0) / unit_bytes, 0.0..rows.max(1) as f64)?;
+    chart
+        .configure_mesh()
+        .disable_y_mesh()
+        .max_light_lines(0)
+        .bold_line_style(GRID)
+        .axis_style(FAINT)
+        .label_style(font(14, &FAINT))
+        .x_desc(format!("{x_name} ({unit})"))
+        .x_labels(8)
+        .x_label_formatter(&tick)
+        .draw()?;
+    Ok((chart, unit_bytes))
+}
+
+/// Anchors a text at its left end, halfway up.
+fn middle() -> Pos {
+    Pos::new(HPos::Left, VPos::Center)
+}
+
+/// Swatches with their meaning, four to a line.
+fn legend(area: &Area<'_>, entries: impl Iterator<Item = (String, RGBColor)>) -> Drawn {
+    for ((text, colour), index) in entries.zip(0..) {
+        let (x, y) = (MARGIN + index % 4 * 230, 14 + index / 4 * 20);
+        area.draw(&Rectangle::new([(x, y - 6), (x + 12, y + 6)], colour.filled()))?;
+        area.draw_text(&text, &font(15, &INK).pos(middle()), (x + 18, y))?;
+    }
+    Ok(())
 }
 
 /// With no more decimals than it needs.

@@ -2,13 +2,10 @@
 
 use memshim_trace::pool::Amount;
 use plotters::prelude::*;
-use plotters::style::text_anchor::{HPos, Pos, VPos};
 
-use super::{
-    Area, Drawn, FAINT, GRID, INK, MARGIN, NEUTRAL, bold, colour_of, document, font, tick,
-};
+use super::{Area, Drawn, FAINT, INK, MARGIN, NEUTRAL, bar_axes, bold, colour_of, document, font};
 use crate::findings::{PoolSummary, Process};
-use crate::render::units::{counted, size, unit_for};
+use crate::render::units::{counted, size};
 use crate::render::words;
 
 const BAR_HEIGHT: u32 = 36;
@@ -76,28 +73,13 @@ fn bars(pool: &PoolSummary, rows: usize) -> Vec<Bar> {
 fn panel(area: &Area<'_>, pool: &PoolSummary, bars: &[Bar]) -> Drawn {
     area.draw_text(&format!("{}: {}", pool.pool, words::peak(pool)), &bold(16), (MARGIN, 12))?;
     let most = bars.iter().map(|bar| bar.amount.bytes).max().unwrap_or(0).max(1) as f64;
-    let (unit, unit_bytes) = unit_for(most);
-    let rows = bars.len().max(1) as f64;
-    let mut chart = ChartBuilder::on(area)
-        .margin_left(MARGIN + LABEL_WIDTH)
-        .margin_right(MARGIN)
-        .margin_top(38)
-        .x_label_area_size(42)
-        .build_cartesian_2d(0.0..most / unit_bytes * 1.6, 0.0..rows)?;
-    chart
-        .configure_mesh()
-        .disable_y_mesh()
-        .max_light_lines(0)
-        .bold_line_style(GRID)
-        .axis_style(FAINT)
-        .label_style(font(14, &FAINT))
-        .x_desc(format!("live at the peak ({unit})"))
-        .x_labels(8)
-        .x_label_formatter(&tick)
-        .draw()?;
+    let rows = bars.len() as f64;
+    // The longest bar leaves room for its figures.
+    let (mut chart, unit_bytes) =
+        bar_axes(area, LABEL_WIDTH, "live at the peak", most * 1.6, bars.len())?;
 
     let noun = if pool.pool.kind.holds_tensors() { "tensor" } else { "block" };
-    let middle = Pos::new(HPos::Left, VPos::Center);
+    let middle = super::middle();
     for (index, bar) in bars.iter().enumerate() {
         let (y, length) = (rows - index as f64 - 0.5, bar.amount.bytes as f64 / unit_bytes);
         chart.draw_series([Rectangle::new(

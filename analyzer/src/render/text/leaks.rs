@@ -1,6 +1,6 @@
 //! The verdict.
 
-use memshim_trace::pool::PoolKind;
+use memshim_trace::pool::{Amount, Pool, PoolKind};
 
 use super::page::{BAD, DOUBTFUL, FAINT, GOOD, PLACE, PLAIN, Page};
 use crate::findings::{Judged, Leak, Summary};
@@ -13,8 +13,8 @@ const SHOWN_IN_FULL: usize = 3;
 pub fn verdict(page: &mut Page, summary: &Summary, rows: usize) {
     if summary.leaks.is_empty() {
         let main = summary.main_process();
-        let is_sure =
-            main.is_some_and(|main| main.judged != Judged::TooShort) && summary.lost_events == 0;
+        let is_sure = main.is_some_and(|main| main.judged != Judged::TooShort)
+            && summary.warnings.lost_events == 0;
         let (heading, grounds) = words::no_leak(main);
         page.gap();
         page.paragraph(if is_sure { GOOD } else { DOUBTFUL }, &heading.to_uppercase(), &grounds);
@@ -50,8 +50,7 @@ pub fn verdict(page: &mut Page, summary: &Summary, rows: usize) {
 
 pub fn in_full(page: &mut Page, leak: &Leak, name_process: bool) {
     let (place, about) = (&leak.place, words::about(leak.estimated));
-    let line = words::fit_end(&words::line(place), 50);
-    let subject = if place.site.is_some() { &line } else { "code outside Python" };
+    let subject = words::subject(place, 50);
     page.gap();
     page.paragraph(
         BAD,
@@ -60,16 +59,16 @@ pub fn in_full(page: &mut Page, leak: &Leak, name_process: bool) {
     );
     page.gap();
 
-    let mut whereabouts = String::new();
-    whereabouts.extend(place.site.as_ref().map(|site| format!(" in {}", site.qualified_name)));
-    whereabouts.extend(place.operator.as_ref().map(|operator| format!(", by {operator}")));
-    whereabouts.extend(name_process.then(|| format!(", pid {}", leak.pid)));
-    page.paragraph(FAINT, "  made at ", &format!("{line}{whereabouts}"));
+    page.paragraph(
+        FAINT,
+        "  made at ",
+        &words::whereabouts(place, name_process.then_some(leak.pid)),
+    );
     if let Some(source) = place.site.as_ref().and_then(|site| site.source.as_ref()) {
         page.line(&[(PLACE, &format!("              {source}"))]);
     }
 
-    let part = |(pool, amount): &(memshim_trace::pool::Pool, memshim_trace::pool::Amount)| {
+    let part = |(pool, amount): &(Pool, Amount)| {
         let noun = match pool.kind {
             PoolKind::Mmap => "mapping",
             kind if kind.holds_tensors() => "tensor",

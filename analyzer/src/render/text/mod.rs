@@ -1,11 +1,16 @@
 //! The summary for a terminal: the verdict first, then the figures behind it.
 
+mod doctor;
+mod gpus;
 mod leaks;
+mod out_of_memory;
 mod page;
 mod tables;
 
 use std::path::Path;
 
+pub use doctor::doctor;
+pub use gpus::gpus;
 use memshim_trace::model::State;
 use page::{COLUMNS, DOUBTFUL, FAINT, PLACE, PLAIN, Page, STRONG};
 use unicode_width::UnicodeWidthStr;
@@ -24,23 +29,32 @@ pub struct Style<'a> {
 pub fn summary(summary: &Summary, style: &Style<'_>) -> String {
     let mut page = Page::new(style.colour);
     heading(&mut page, summary);
-    for warning in words::warnings(summary) {
+    out_of_memory::post_mortems(&mut page, summary, style.rows);
+    for warning in words::warnings(&summary.warnings) {
         page.gap();
         page.paragraph(DOUBTFUL, "NOTE", &warning);
     }
     let Some(main) = summary.main_process() else { return page.finish() };
     leaks::verdict(&mut page, summary, style.rows);
+    out_of_memory::retries(&mut page, summary, style.rows);
     tables::processes(&mut page, summary, style.rows);
     tables::pools(&mut page, main, summary.processes.len() > 1);
 
     let telling = main.telling_pools();
     for pool in &telling {
         let title = format!("{}: {}", pool.pool, words::peak(pool));
-        tables::contents(&mut page, ("PEAK", &title), pool, &pool.peak, summary, style.rows);
+        tables::contents(
+            &mut page,
+            ("PEAK", &title),
+            (pool.pool, pool.estimated),
+            &pool.peak,
+            summary,
+            style.rows,
+        );
     }
     let moment = match main.ending {
         _ if main.script_ended => "ALIVE WHEN THE SCRIPT ENDED",
-        None if summary.state == State::Recording => "ALIVE NOW",
+        None if summary.warnings.state == State::Recording => "ALIVE NOW",
         _ => "ALIVE AT THE LAST EVENT",
     };
     for pool in &telling {
@@ -50,7 +64,14 @@ pub fn summary(summary: &Summary, style: &Style<'_>) -> String {
             words::about(pool.estimated),
             size(pool.live.total.bytes)
         );
-        tables::contents(&mut page, (moment, &title), pool, &pool.live, summary, style.rows);
+        tables::contents(
+            &mut page,
+            (moment, &title),
+            (pool.pool, pool.estimated),
+            &pool.live,
+            summary,
+            style.rows,
+        );
     }
     next(&mut page, summary, style.trace);
     page.finish()
@@ -60,16 +81,16 @@ fn heading(page: &mut Page, summary: &Summary) {
     let mut facts = vec![counted(summary.processes.len() as u64, "process")];
     facts.extend(summary.steps.map(|steps| counted(steps, "step")));
     facts.extend([
-        duration(seconds(summary.last_event_ns)),
-        words::ending(summary.ending, summary.state),
+        duration(seconds(summary.warnings.last_event_ns)),
+        words::ending(summary.ending, summary.warnings.state),
     ]);
-    let state = match summary.state {
+    let state = match summary.warnings.state {
         State::Finished(_) => "trace complete",
         State::Recording => "still recording",
         State::Unsealed => "trace not sealed",
         State::Cut { .. } | State::Damaged { .. } => "trace ends early",
     };
-    let lost = match summary.lost_events {
+    let lost = match summary.warnings.lost_events {
         0 => "no events".into(),
         lost => counted(lost, "event"),
     };
@@ -90,14 +111,23 @@ fn heading(page: &mut Page, summary: &Summary) {
 fn next(page: &mut Page, summary: &Summary, trace: &Path) {
     let trace =
         trace.to_str().filter(|path| path.len() <= 40 && !path.contains(' ')).unwrap_or("TRACE");
-    let mut hints = vec![("--site 1", "the whole stack of site 1"), ("--svg charts", "charts")];
+    let mut hints = vec![
+        (format!("{trace} --site 1"), "the whole stack of site 1"),
+        (format!("{trace} --svg charts"), "charts"),
+    ];
     if summary.processes.iter().filter(|process| !process.is_minor()).count() > 1 {
-        hints.push(("--pid PID", "these tables for another process"));
+        hints.push((format!("{trace} --pid PID"), "these tables for another process"));
+    }
+    if !summary.gpus.is_empty() {
+        hints.push((format!("gpus {trace}"), "what else is on each GPU"));
     }
     page.gap();
     page.line(&[(STRONG, "NEXT")]);
-    for (option, purpose) in hints {
-        page.line(&[(PLAIN, &format!("  memanalyze {trace} {option:<15}")), (FAINT, purpose)]);
+    for (arguments, purpose) in hints {
+        page.line(&[
+            (PLAIN, &format!("  memanalyze {arguments:<0$}", trace.len() + 16)),
+            (FAINT, purpose),
+        ]);
     }
 }
 

@@ -1,10 +1,10 @@
 //! The tables of processes, pools and sites.
 
-use memshim_trace::pool::{Amount, PoolKind};
+use memshim_trace::pool::{Amount, Pool, PoolKind};
 use unicode_width::UnicodeWidthStr;
 
 use super::page::{BAD, COLUMNS, FAINT, PLACE, PLAIN, Page, STRONG, pad};
-use crate::findings::{Contents, PoolSummary, Process, Summary};
+use crate::findings::{Contents, Process, Summary};
 use crate::render::units::{count, counted, size};
 use crate::render::words::{self, about};
 
@@ -33,7 +33,7 @@ pub fn processes(page: &mut Page, summary: &Summary, rows: usize) {
             })
             .unwrap_or_default();
         let parent = process.parent.map(|pid| pid.to_string()).unwrap_or_default();
-        let ending = words::ending(process.ending, summary.state);
+        let ending = words::ending(process.ending, summary.warnings.state);
         let figures = format!("  {:<9}{parent:>8}{peak:>12}  {pool:<15}{ending:<13}", process.pid);
         page.line(&[(PLAIN, &figures), (PLAIN, &words::command(&process.command))]);
     }
@@ -84,7 +84,7 @@ pub fn pools(page: &mut Page, process: &Process, name_process: bool) {
 pub fn contents(
     page: &mut Page,
     (heading, title): (&str, &str),
-    pool: &PoolSummary,
+    (pool, estimated): (Pool, bool),
     contents: &Contents,
     summary: &Summary,
     rows: usize,
@@ -101,11 +101,11 @@ pub fn contents(
     let figures = |site: &str, amount: Amount| {
         format!(
             "{site:>6}{:>11}{:>11}  ",
-            format!("{}{}", about(pool.estimated), size(amount.bytes)),
+            format!("{}{}", about(estimated), size(amount.bytes)),
             count(amount.blocks)
         )
     };
-    let noun = if pool.pool.kind.holds_tensors() { "tensors" } else { "blocks" };
+    let noun = if pool.kind.holds_tensors() { "tensors" } else { "blocks" };
     page.line(&[(FAINT, &format!("{:>6}{:>11}{noun:>11}  where", "site", "size"))]);
     for (row, line) in shown.iter().zip(&lines) {
         let figures = figures(&row.place.number.to_string(), row.amount);

@@ -4,6 +4,7 @@ pub mod journal;
 mod sources;
 
 use memshim_trace::fold::{BlockChange, Blocks, Fold};
+use memshim_trace::gpu::{self, GpuRecord};
 use memshim_trace::model;
 use memshim_trace::pool::PoolKind;
 use memshim_trace::record::{self, Ending, How, ProgramId, Record};
@@ -17,6 +18,8 @@ pub struct Drain {
     pub id: ProgramId,
     pub file: RingFile,
     pub cursor: Cursor,
+    /// Those that this drain has seen the program begin to use.
+    pub gpus: Vec<gpu::Identity>,
     fold: Fold,
     sources: Sources,
     lost: Vec<(Option<PoolKind>, u64)>,
@@ -54,7 +57,7 @@ impl Drain {
 
     fn with(id: ProgramId, file: RingFile, fold: Fold, cursor: Cursor) -> Self {
         let sources = Sources::new(&file.identity);
-        Self { id, file, cursor, fold, sources, lost: Vec::new(), garbled: 0 }
+        Self { id, file, cursor, gpus: Vec::new(), fold, sources, lost: Vec::new(), garbled: 0 }
     }
 
     /// Reads no source files, since they would not be those that the job ran.
@@ -64,6 +67,11 @@ impl Drain {
 
     pub fn blocks(&self) -> &Blocks {
         self.fold.blocks()
+    }
+
+    /// A device's reserved bytes, and since when it has had that many.
+    pub fn reserved(&self, device: u8) -> (u64, u64) {
+        self.fold.reserved(device)
     }
 
     /// Folds the events in `harvest` up to `horizon`. If the program had ended before the copy
@@ -86,6 +94,10 @@ impl Drain {
         let (first_new, mut changes) = (records.len(), Vec::new());
         self.fold.checkpoint(records, &mut changes);
 
+        self.gpus.extend(records[first_new..].iter().filter_map(|record| match record {
+            Record::Gpu(_, GpuRecord::Identity(identity)) => Some(*identity),
+            _ => None,
+        }));
         let lines = self.sources.lines_for(&records[first_new..]);
         if !lines.is_empty() {
             records.push(Record::Sources(self.id, lines));

@@ -1,0 +1,133 @@
+//! What is each GPU's used memory made of?
+//!
+//! The hooks give what the process has allocated, exactly. NVML gives the GPU's used memory and
+//! the process's share, ten times a second. What lies between the two is the context.
+
+use memshim_trace::event::BlindSpot;
+use memshim_trace::gpu::{Books, Reading};
+use memshim_trace::model::{Gpu, Program, Trace};
+use memshim_trace::pool::{Pool, PoolKind};
+
+use super::pools::is_estimated;
+use super::sites::text_of;
+
+/// A GPU, as seen from the process that took most of it.
+pub struct GpuBooks {
+    pub pid: u32,
+    /// That process's number for it.
+    pub device: u8,
+    /// nvidia-smi's number for it.
+    pub index: Option<u32>,
+    pub uuid: Option<[u8; 16]>,
+    pub name: Option<String>,
+    /// Events were lost.
+    pub estimated: bool,
+    /// When the process had reserved most.
+    pub peak: Split,
+    pub end: Split,
+}
+
+/// Bytes. Those that are known add up to `used`, from `tensors` to `unattributed`.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Split {
+    pub at_ns: u64,
+    pub reserved: u64,
+    pub tensors: u64,
+    /// Segments with no tensor in them, and the free parts of the others.
+    pub cached: Option<u64>,
+    pub fragmented: Option<u64>,
+    pub other_libraries: u64,
+    pub context: Option<u64>,
+    pub other_processes: Option<u64>,
+    /// The sum of the parts that are not known one by one.
+    pub unattributed: Option<u64>,
+    pub used: Option<u64>,
+    pub free: Option<u64>,
+    /// NVML's figures are from a moment when another amount was reserved, and were adjusted.
+    pub is_adjusted: bool,
+}
+
+/// The fullest first.
+pub fn of(trace: &Trace, pid: Option<u32>) -> Vec<GpuBooks> {
+    let programs =
+        trace.programs.iter().filter(|program| pid.is_none_or(|pid| pid == program.identity.pid));
+    let mut all: Vec<_> = programs
+        .flat_map(|program| {
+            program.gpus.iter().map(move |(device, gpu)| describe(program, *device, gpu))
+        })
+        .collect();
+    all.sort_by_key(|gpu| std::cmp::Reverse(gpu.peak.reserved));
+    let mut seen = std::collections::HashSet::new();
+    all.retain(|gpu| gpu.uuid.is_none_or(|uuid| seen.insert(uuid)));
+    all
+}
+
+fn describe(program: &Program, device: u8, gpu: &Gpu) -> GpuBooks {
+    let lost_any = |kind| program.lost.iter().any(|(lost, _)| *lost == Some(kind));
+    GpuBooks {
+        pid: program.identity.pid,
+        device,
+        index: gpu.readings.iter().find_map(|reading| reading.index),
+        uuid: gpu.identity.map(|identity| identity.uuid),
+        name: gpu.identity.map(|identity| text_of(program.name(identity.name))),
+        estimated: lost_any(PoolKind::CudaReserved)
+            || is_estimated(program, Pool::on(PoolKind::CudaTensors, device)),
+        peak: Split::of(program, gpu, gpu.peak),
+        end: Split::of(
+            program,
+            gpu,
+            Books { at_ns: program.script_end_ns.unwrap_or(program.last_event_ns), ..gpu.end },
+        ),
+    }
+}
+
+impl Split {
+    pub fn of(program: &Program, gpu: &Gpu, books: Books) -> Self {
+        let is_blind = |spot| program.blind_spots.contains(&spot);
+        // Tensors outside the segments that we saw: the allocator has a source that we do not know.
+        let fragmented = books.busy_segment_bytes.checked_sub(books.tensor_bytes);
+        let sees_cache = fragmented.is_some() && !is_blind(BlindSpot::PoolCache);
+        let reserved = books.reserved_bytes.max(books.tensor_bytes);
+        let mut split = Self {
+            at_ns: books.at_ns,
+            reserved: books.reserved_bytes,
+            tensors: books.tensor_bytes,
+            cached: sees_cache
+                .then(|| books.segment_bytes.saturating_sub(books.busy_segment_bytes)),
+            fragmented: fragmented.filter(|_| sees_cache),
+            other_libraries: books.reserved_bytes.saturating_sub(books.segment_bytes),
+            ..Self::default()
+        };
+        let Some(reading) = nearest(&gpu.readings, books) else { return split };
+        let total = reading.used_bytes.saturating_add(reading.free_bytes);
+        let used = (reading.used_bytes - reading.reserved_bytes).saturating_add(reserved);
+        if used > total {
+            return split;
+        }
+        (split.used, split.free) = (Some(used), Some(total - used));
+        split.is_adjusted = reading.reserved_bytes != books.reserved_bytes;
+        split.other_processes = reading.own_bytes.map(|own| reading.used_bytes.saturating_sub(own));
+        let own_bytes = reading.own_bytes.filter(|_| sees_cache && !is_blind(BlindSpot::Managed));
+        split.context = own_bytes.map(|own| own.saturating_sub(reading.reserved_bytes));
+        let known = [split.cached, split.fragmented, split.context, split.other_processes];
+        let rest = known
+            .iter()
+            .flatten()
+            .chain([&split.tensors, &split.other_libraries])
+            .fold(used, |rest, part| rest.saturating_sub(*part));
+        split.unattributed = known.contains(&None).then_some(rest);
+        split
+    }
+}
+
+/// Best is a reading with just as much reserved: the one in force then, or else the next.
+fn nearest(readings: &[Reading], books: Books) -> Option<&Reading> {
+    let sane = || readings.iter().filter(|reading| reading.used_bytes >= reading.reserved_bytes);
+    let around = [
+        sane().rfind(|reading| reading.at_ns <= books.at_ns),
+        sane().find(|reading| reading.at_ns > books.at_ns),
+    ];
+    let alike =
+        around.into_iter().flatten().find(|reading| reading.reserved_bytes == books.reserved_bytes);
+    alike.or(around.into_iter().flatten().min_by_key(|reading| reading.at_ns.abs_diff(books.at_ns)))
+}

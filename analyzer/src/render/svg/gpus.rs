@@ -1,0 +1,80 @@
+//! Each GPU as two bars, at its peak and at the end, split into what uses it.
+
+use plotters::prelude::*;
+
+use super::{
+    Area, Drawn, GRID, INK, MARGIN, NEUTRAL, SITE_COLOURS, bar_axes, bold, document, font, legend,
+    middle,
+};
+use crate::findings::gpus::{GpuBooks, Split};
+use crate::render::gpu_words::{self, PARTS};
+use crate::render::units::size;
+use crate::render::words::about;
+
+const PANEL_HEIGHT: u32 = 216;
+
+/// For the parts in their order, then for what is free.
+const COLOURS: [RGBColor; 8] = [
+    SITE_COLOURS[1],
+    SITE_COLOURS[5],
+    SITE_COLOURS[4],
+    SITE_COLOURS[2],
+    SITE_COLOURS[3],
+    SITE_COLOURS[0],
+    NEUTRAL,
+    GRID,
+];
+
+pub fn draw(gpus: &[GpuBooks]) -> Drawn<String> {
+    let title = gpus.iter().max_by_key(|gpu| gpu.peak.reserved).map(|gpu| {
+        let (about, tensors) =
+            (about(gpu.estimated || gpu.peak.is_adjusted), size(gpu.peak.tensors));
+        let (whole, verb) =
+            gpu.peak.used.map_or((gpu.peak.reserved, "reserved"), |used| (used, "in use"));
+        format!(
+            "At its peak, cuda:{} had {about}{} {verb}, of which {tensors} were tensors",
+            gpu.device,
+            size(whole)
+        )
+    });
+    let subject = "The figures in each legend are those at the peak. What is unknown is not drawn.";
+    document(
+        (&title.unwrap_or_default(), subject),
+        &vec![PANEL_HEIGHT; gpus.len()],
+        |index, area| panel(area, &gpus[index]),
+    )
+}
+
+fn pieces(split: &Split) -> impl Iterator<Item = Option<u64>> {
+    PARTS.iter().map(|part| (part.bytes)(split)).chain([split.free])
+}
+
+fn panel(area: &Area<'_>, gpu: &GpuBooks) -> Drawn {
+    area.draw_text(&gpu_words::name(gpu), &bold(16), (MARGIN, 12))?;
+    let (bars, keys) = area.split_vertically(PANEL_HEIGHT - 48);
+    let moments = [("at the peak", &gpu.peak), ("at the end", &gpu.end)];
+    let most =
+        moments.map(|(_, split)| pieces(split).flatten().map(|bytes| bytes as f64).sum::<f64>());
+    let (mut chart, unit) = bar_axes(&bars, 90, "GPU memory", most[0].max(most[1]), 2)?;
+    for (y, (name, split)) in [1.5, 0.5].into_iter().zip(moments) {
+        let mut x = 0.0;
+        for (bytes, colour) in pieces(split).zip(COLOURS) {
+            let end = x + bytes.unwrap_or(0) as f64 / unit;
+            chart.draw_series(
+                (end > x)
+                    .then(|| Rectangle::new([(x, y - 0.36), (end, y + 0.36)], colour.filled())),
+            )?;
+            x = end;
+        }
+        let y = chart.backend_coord(&(0.0, y)).1 - area.get_base_pixel().1;
+        area.draw_text(name, &font(15, &INK).pos(middle()), (MARGIN, y))?;
+    }
+
+    let names =
+        PARTS.iter().map(|part| part.is_shown(gpu).then_some(part.name)).chain([Some("free")]);
+    let entries =
+        names.zip(pieces(&gpu.peak)).zip(COLOURS).filter_map(|((name, bytes), colour)| {
+            Some((format!("{} {}", name?, bytes.map_or("unknown".into(), size)), colour))
+        });
+    legend(&keys, entries)
+}

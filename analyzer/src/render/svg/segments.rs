@@ -1,0 +1,85 @@
+//! torch's segments at an out-of-memory error, with their tensors and their holes.
+
+use plotters::prelude::*;
+
+use super::{
+    Area, Drawn, FAINT, GRID, INK, MARGIN, NEUTRAL, SITE_COLOURS, bar_axes, bold, colour_of,
+    document, font, legend, middle,
+};
+use crate::findings::OutOfMemory;
+use crate::render::units::{count, counted, size};
+use crate::render::{gpu_words, words};
+
+const ROW_HEIGHT: u32 = 17;
+const AROUND_ROWS: u32 = 134;
+
+pub fn draw(error: &OutOfMemory, subject: &str) -> Drawn<String> {
+    let title = format!("{}. Cause: {}", gpu_words::request(error), gpu_words::cause(error).0);
+    let rows = error.segments.len() + 1;
+    document((&title, subject), &[AROUND_ROWS + ROW_HEIGHT * rows as u32], |_, area| {
+        panel(area, error, rows)
+    })
+}
+
+fn panel(area: &Area<'_>, error: &OutOfMemory, rows: usize) -> Drawn {
+    let mut caption = match error.segments.len() as u64 {
+        shown if shown == error.segment_count => counted(shown, "segment"),
+        shown => format!("The {shown} of {} segments with most room", count(error.segment_count)),
+    };
+    caption.extend(error.reserved_free_bytes.zip(error.largest_gap_bytes).map(|(free, gap)| {
+        format!(": {} free in all, and {} in the largest gap", size(free), size(gap))
+    }));
+    area.draw_text(&caption, &bold(16), (MARGIN, 12))?;
+
+    let (bars, keys) = area.split_vertically(area.dim_in_pixel().1 - 48);
+    let largest =
+        error.segments.iter().map(|segment| segment.size).max().unwrap_or(error.asked_bytes) as f64;
+    // A request that dwarfs every segment runs off the edge, so that they can still be seen.
+    let most = (error.asked_bytes as f64).clamp(largest, 4.0 * largest);
+    let (mut chart, unit) = bar_axes(&bars, 190, "place in the segment", most, rows)?;
+    let bar = |row: usize, offset: u64, bytes: u64, colour: RGBColor| {
+        let (y, from) = ((rows - row) as f64 - 0.5, offset as f64);
+        Rectangle::new(
+            [(from / unit, y - 0.38), ((from + bytes as f64).min(most) / unit, y + 0.38)],
+            colour.filled(),
+        )
+    };
+
+    chart.draw_series([bar(0, 0, error.asked_bytes, INK)])?;
+    let cut = if error.asked_bytes as f64 > most { " (cut off)" } else { "" };
+    let mut labels = vec![format!("asked for: {}{cut}", size(error.asked_bytes))];
+    for (segment, row) in error.segments.iter().zip(1..) {
+        let colour = |site: Option<usize>| {
+            site.map_or(NEUTRAL, |site| colour_of(&error.alive.rows[site].place))
+        };
+        chart.draw_series([bar(row, 0, segment.size, GRID)])?;
+        chart.draw_series(
+            segment
+                .pieces
+                .iter()
+                .map(|(offset, bytes, site)| bar(row, *offset, *bytes, colour(*site))),
+        )?;
+        let is_drawn = !segment.pieces.is_empty() || segment.free_bytes == segment.size;
+        let state = if is_drawn {
+            format!("{} free", size(segment.free_bytes))
+        } else {
+            "too fine to draw".into()
+        };
+        labels.push(format!("{}, {state}", size(segment.size)));
+    }
+    for (row, label) in labels.iter().enumerate() {
+        let y = chart.backend_coord(&(0.0, (rows - row) as f64 - 0.5)).1 - area.get_base_pixel().1;
+        area.draw_text(
+            label,
+            &font(14, if row == 0 { &INK } else { &FAINT }).pos(middle()),
+            (MARGIN, y),
+        )?;
+    }
+
+    let (own, others): (Vec<_>, Vec<_>) =
+        error.alive.rows.iter().partition(|row| row.place.number <= SITE_COLOURS.len());
+    let sites =
+        own.iter().map(|row| (words::fit_end(&words::line(&row.place), 26), colour_of(&row.place)));
+    let others = (!others.is_empty()).then(|| ("other lines".into(), NEUTRAL));
+    legend(&keys, sites.chain(others).chain([("free".into(), GRID)]))
+}

@@ -1,0 +1,191 @@
+//! Asks NVML how much of each GPU is in use. That is the only way to see what a CUDA context
+//! takes, and what other processes do.
+//!
+//! NVML is loaded when a job first uses a GPU, and asked on a thread of its own: its calls can
+//! take seconds, and the rings must be drained meanwhile.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::time::Duration;
+
+use memshim_trace::gpu::{GpuRecord, Reading};
+use memshim_trace::record::Record;
+use memshim_trace::ring::clock::{Clock, Rate};
+use nvml_wrapper::Nvml;
+use nvml_wrapper::enums::device::UsedGpuMemory;
+
+use crate::drain::Drain;
+
+const PERIOD: Duration = Duration::from_millis(100);
+
+/// The driver takes memory some time before the job records that, and gives it back some time
+/// after. A sample counts only if the job's reserved bytes stood still this long on either side.
+const STILL_NS: u64 = 30_000_000;
+
+type Uuid = [u8; 16];
+
+/// To the sampling thread go the GPUs to watch, and from it come their samples.
+type Channels = (Sender<Uuid>, Receiver<(Uuid, Sample)>);
+
+#[derive(Clone, Debug)]
+struct Sample {
+    began_stamp: u64,
+    ended_stamp: u64,
+    index: Option<u32>,
+    used_bytes: u64,
+    free_bytes: u64,
+    /// NVML's pids, each with its bytes if NVML knows them.
+    processes: Vec<(u32, Option<u64>)>,
+}
+
+/// The driver's version, or why NVML cannot be used.
+pub fn driver_version() -> Result<String, String> {
+    Nvml::init().and_then(|nvml| nvml.sys_driver_version()).map_err(|error| error.to_string())
+}
+
+/// As nvidia-smi prints it, less the prefix.
+pub fn format_uuid(uuid: &Uuid) -> String {
+    let dash = |index| if matches!(index, 4 | 6 | 8 | 10) { "-" } else { "" };
+    uuid.iter().enumerate().map(|(index, byte)| format!("{}{byte:02x}", dash(index))).collect()
+}
+
+#[derive(Default)]
+pub(crate) struct Sampler {
+    thread: Option<Channels>,
+    watched: HashSet<Uuid>,
+    /// Samples that are too recent to tell whether the job stood still after them.
+    waiting: Vec<(Uuid, Sample)>,
+    /// By ring and device: the last reading, with no time.
+    written: HashMap<(u64, u8), Reading>,
+}
+
+impl Sampler {
+    /// Adds the readings that are news. `drains` have folded all that happened before `horizon`.
+    pub fn read<'a>(
+        &mut self,
+        drains: impl Iterator<Item = &'a Drain> + Clone,
+        (clock, horizon, rate): (Clock, u64, Rate),
+        records: &mut Vec<Record>,
+    ) {
+        for gpu in drains.clone().flat_map(|drain| &drain.gpus) {
+            if self.watched.insert(gpu.uuid) {
+                _ = self.thread.get_or_insert_with(|| spawn(clock)).0.send(gpu.uuid);
+            }
+        }
+        self.waiting.extend(self.thread.iter().flat_map(|(_, samples)| samples.try_iter()));
+        let is_old = |(_, sample): &mut (Uuid, Sample)| {
+            rate.ns(sample.ended_stamp) + STILL_NS < rate.ns(horizon)
+        };
+        for (uuid, sample) in self.waiting.extract_if(.., is_old) {
+            for drain in drains.clone() {
+                let Some(device) =
+                    drain.gpus.iter().find(|gpu| gpu.uuid == uuid).map(|gpu| gpu.device)
+                else {
+                    continue;
+                };
+                let ((reserved_bytes, since_ns), at_ns) =
+                    (drain.reserved(device), rate.ns(sample.began_stamp));
+                let reading = sample.reading(drain.file.identity.pid, reserved_bytes);
+                if since_ns + STILL_NS < at_ns
+                    && self.written.insert((drain.file.number, device), reading) != Some(reading)
+                {
+                    records.push(Record::Gpu(
+                        drain.id,
+                        GpuRecord::Reading { device, reading: Reading { at_ns, ..reading } },
+                    ));
+                }
+            }
+        }
+    }
+}
+
+impl Sample {
+    fn reading(&self, pid: u32, reserved_bytes: u64) -> Reading {
+        let could_be_ours = |bytes: &u64| (reserved_bytes..=self.used_bytes).contains(bytes);
+        let by_pid =
+            self.processes.iter().find(|(listed, _)| *listed == pid).and_then(|(_, bytes)| *bytes);
+        // In a container the pids are the host's. Then only one process being large enough tells.
+        let mut large_enough = self
+            .processes
+            .iter()
+            .filter(|(_, bytes)| bytes.is_none_or(|bytes| bytes >= reserved_bytes));
+        let by_size = large_enough
+            .next()
+            .filter(|_| large_enough.next().is_none())
+            .and_then(|(_, bytes)| *bytes);
+        let Self { index, used_bytes, free_bytes, .. } = *self;
+        let own_bytes = by_pid.filter(could_be_ours).or(by_size.filter(could_be_ours));
+        Reading { at_ns: 0, index, used_bytes, free_bytes, reserved_bytes, own_bytes }
+    }
+}
+
+/// If the thread cannot start, or NVML cannot be loaded, there simply are no samples.
+fn spawn(clock: Clock) -> Channels {
+    let ((watch, newly_watched), (report, samples)) = (mpsc::channel(), mpsc::channel());
+    _ = std::thread::Builder::new().spawn(move || {
+        let Ok(nvml) = Nvml::init() else { return };
+        let mut watched = Vec::new();
+        loop {
+            match newly_watched.recv_timeout(PERIOD) {
+                Ok(uuid) => watched.push(uuid),
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => return,
+            }
+            for uuid in &watched {
+                _ = sample(&nvml, uuid, clock).map(|sample| report.send((*uuid, sample)));
+            }
+        }
+    });
+    (watch, samples)
+}
+
+fn sample(nvml: &Nvml, uuid: &Uuid, clock: Clock) -> Option<Sample> {
+    let names = ["GPU", "MIG"].map(|kind| format!("{kind}-{}", format_uuid(uuid)));
+    let device = names.into_iter().find_map(|name| nvml.device_by_uuid(name).ok())?;
+    let began_stamp = clock.stamp();
+    let memory = device.memory_info().ok()?;
+    let processes = device.running_compute_processes().unwrap_or_default();
+    let adds_up = memory.total > 0
+        && memory.used.checked_add(memory.free).is_some_and(|sum| sum <= memory.total);
+    let bytes = |used: UsedGpuMemory| match used {
+        UsedGpuMemory::Used(bytes) => Some(bytes),
+        UsedGpuMemory::Unavailable => None,
+    };
+    adds_up.then(|| Sample {
+        began_stamp,
+        ended_stamp: clock.stamp(),
+        index: device.index().ok(),
+        used_bytes: memory.used,
+        free_bytes: memory.free,
+        processes: processes
+            .into_iter()
+            .map(|process| (process.pid, bytes(process.used_gpu_memory)))
+            .collect(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn our_share_is_known_by_pid_or_by_elimination_and_never_guessed() {
+        let own = |processes: &[(u32, Option<u64>)]| {
+            let processes = processes.to_vec();
+            let sample = Sample {
+                began_stamp: 0,
+                ended_stamp: 0,
+                index: None,
+                used_bytes: 900,
+                free_bytes: 0,
+                processes,
+            };
+            sample.reading(7, 300).own_bytes
+        };
+        assert_eq!(own(&[(7, Some(400)), (8, Some(500))]), Some(400));
+        assert_eq!(own(&[(7, Some(100)), (5008, Some(500))]), Some(500), "pid 7 is the host's");
+        assert_eq!(own(&[(5007, Some(400)), (5008, Some(500))]), None);
+        assert_eq!(own(&[(5007, None), (5008, Some(500))]), None);
+        assert_eq!(own(&[(7, Some(9000))]), None);
+    }
+}

@@ -1,0 +1,115 @@
+//! The runtime's functions that take or give back memory, or that hand out the driver's.
+
+use std::ffi::{CStr, c_char, c_uint, c_void};
+
+use cudarc::runtime::sys::{cudaError, cudaExtent, cudaPitchedPtr};
+use memshim_trace::pool::PoolKind::{CudaReserved, Pinned};
+
+use super::books::{Call, Memory};
+use super::{Caller, SUCCESS, Status, wants_to_wrap, with_caller, wrap};
+use crate::symbols::c_name;
+
+/// For a program that has probed for a name and found ours, with no runtime behind it.
+const NO_RUNTIME: Status = cudaError::cudaErrorInsufficientDriver as Status;
+
+/// Defines a hook under each of the names. In `$body`, `$real` makes the real call.
+///
+/// A body runs in an `unsafe` block. It may use a result pointer only after a success, when the
+/// runtime has written through it.
+macro_rules! hooks {
+    ($($names:tt $arguments:tt in $register:literal, |$call:ident, $real:ident| $body:expr;)*) => {
+        $(hooks!(@names $names $arguments $register $call $real $body);)*
+    };
+    (@names [$($name:ident),*] $arguments:tt $register:literal $call:ident $real:ident $body:expr) => {
+        $(hooks!(@one $name $arguments $register $call $real $body);)*
+    };
+    (@one $name:ident ($($argument:ident: $type:ty),*) $register:literal $call:ident $real:ident $body:expr) => {
+        const _: () = {
+            with_caller!(#[unsafe(no_mangle)] fn $name in $register to hook);
+
+            unsafe extern "C" fn hook($($argument: $type,)* called_from: usize) -> Status {
+                let $call = Call::to_runtime(Caller::at(called_from));
+                let Some(real) = $call.caller().runtime(c_name!($name)) else { return NO_RUNTIME };
+                // SAFETY: the signature is the one in CUDA's headers, the arguments are the
+                // caller's, and the body keeps to the rule above.
+                unsafe {
+                    let $real = || real.function::<unsafe extern "C" fn($($type),*) -> Status>()($($argument),*);
+                    $body
+                }
+            }
+        };
+    };
+}
+
+hooks! {
+    [cudaMalloc](result: *mut usize, size: usize) in "rdx",
+        |call, real| call.allocate((Memory::Device, size), real, || (*result, size));
+    [cudaMallocManaged](result: *mut usize, size: usize, flags: c_uint) in "rcx",
+        |call, real| call.allocate((Memory::Managed, size), real, || (*result, size));
+    [cudaMallocPitch](result: *mut usize, pitch: *mut usize, width: usize, rows: usize) in "r8",
+        |call, real| call.allocate((Memory::Device, width.saturating_mul(rows)), real, || (*result, *pitch * rows));
+    // The extent is passed on the stack.
+    [cudaMalloc3D](result: *mut cudaPitchedPtr, extent: cudaExtent) in "rsi",
+        |call, real| {
+            let rows = extent.height.saturating_mul(extent.depth);
+            let wanted = (Memory::Device, extent.width.saturating_mul(rows));
+            call.allocate(wanted, real, || ((*result).ptr.addr(), (*result).pitch * rows))
+        };
+    [cudaFree](block: usize) in "rsi",
+        |call, real| call.free(CudaReserved, block, real);
+
+    [cudaMallocAsync, cudaMallocAsync_ptsz](result: *mut usize, size: usize, stream: usize) in "rcx",
+        |call, real| call.allocate((Memory::Pooled, size), real, || (*result, size));
+    [cudaMallocFromPoolAsync, cudaMallocFromPoolAsync_ptsz]
+        (result: *mut usize, size: usize, pool: usize, stream: usize) in "r8",
+        |call, real| call.allocate((Memory::Pooled, size), real, || (*result, size));
+    [cudaFreeAsync, cudaFreeAsync_ptsz](block: usize, stream: usize) in "rdx",
+        |call, real| call.free(CudaReserved, block, real);
+
+    [cudaMallocHost](result: *mut usize, size: usize) in "rdx",
+        |call, real| call.allocate((Memory::Pinned, size), real, || (*result, size));
+    [cudaHostAlloc](result: *mut usize, size: usize, flags: c_uint) in "rcx",
+        |call, real| call.allocate((Memory::Pinned, size), real, || (*result, size));
+    [cudaHostRegister](block: usize, size: usize, flags: c_uint) in "rcx",
+        |call, real| call.allocate((Memory::Registered, size), real, || (block, size));
+    [cudaFreeHost, cudaHostUnregister](block: usize) in "rsi",
+        |call, real| call.free(Pinned, block, real);
+
+    // CUDA 11 has no `found`. Its register then holds garbage, which is passed on unread.
+    [cudaGetDriverEntryPoint, cudaGetDriverEntryPoint_ptsz]
+        (name: *const c_char, result: *mut *mut c_void, flags: u64, found: usize) in "r8",
+        |call, real| hand_out(call, real(), name, result, None);
+    [cudaGetDriverEntryPointByVersion, cudaGetDriverEntryPointByVersion_ptsz]
+        (name: *const c_char, result: *mut *mut c_void, version: c_uint, flags: u64, found: usize) in "r9",
+        |call, real| hand_out(call, real(), name, result, Some(version));
+}
+
+/// Puts our wrapper in place of the driver's function that a look-up has found.
+///
+/// # Safety
+/// If `status` is a success, `name` is a C string and `result` has been written.
+pub(super) unsafe fn hand_out(
+    call: Call,
+    status: Status,
+    name: *const c_char,
+    result: *mut *mut c_void,
+    version: Option<c_uint>,
+) -> Status {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if status == SUCCESS && wants_to_wrap(CStr::from_ptr(name), || call.caller()) {
+            let version = version.or_else(|| runtime_version(call.caller()));
+            *result = version
+                .map_or(*result, |version| wrap(CStr::from_ptr(name), Some(version), *result));
+        }
+    }
+    status
+}
+
+fn runtime_version(caller: &Caller) -> Option<c_uint> {
+    let (ask, mut version) = (caller.runtime(c"cudaRuntimeGetVersion")?, 0);
+    // SAFETY: this is the function's signature, and `version` is valid to write.
+    let status =
+        unsafe { ask.function::<unsafe extern "C" fn(*mut c_uint) -> Status>()(&mut version) };
+    (status == SUCCESS).then_some(version)
+}

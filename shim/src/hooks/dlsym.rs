@@ -1,0 +1,44 @@
+//! `dlsym`, by which libraries reach the CUDA driver without naming it to the loader.
+//!
+//! glibc takes the scope of `RTLD_NEXT` and `RTLD_DEFAULT` from the return address. Called from a
+//! function of ours, it would search as if we had asked. So every look-up that is not for one of
+//! the driver's functions *jumps* to the real one.
+
+use std::ffi::{CStr, c_char, c_void};
+
+use super::cuda::{self, Caller};
+use crate::symbols;
+
+// SAFETY: it keeps both arguments and the stack's alignment across its one call, and then jumps
+// with the stack as it found it.
+#[unsafe(naked)]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_void {
+    std::arch::naked_asm!(
+        "push rdi",
+        "push rsi",
+        "push rax",
+        "mov rdx, [rsp + 24]",
+        "call {choose}",
+        "pop rcx",
+        "pop rsi",
+        "pop rdi",
+        "jmp rax",
+        choose = sym choose,
+    )
+}
+
+/// The address of the function that is to answer.
+unsafe extern "C" fn choose(handle: *mut c_void, name: *const c_char, called_from: usize) -> usize {
+    let is_library = handle != libc::RTLD_NEXT && handle != libc::RTLD_DEFAULT && !name.is_null();
+    // SAFETY: the caller of `dlsym` gives a C string.
+    let is_ours = is_library
+        && cuda::wants_to_wrap(unsafe { CStr::from_ptr(name) }, || Caller::at(called_from));
+    if is_ours { look_up_and_wrap as *const () as usize } else { symbols::real_dlsym() as usize }
+}
+
+unsafe extern "C" fn look_up_and_wrap(handle: *mut c_void, name: *const c_char) -> *mut c_void {
+    // SAFETY: the caller's arguments, of which the name is a C string. With a library's handle,
+    // it does not matter who asks.
+    unsafe { cuda::wrap(CStr::from_ptr(name), None, symbols::real_dlsym()(handle, name)) }
+}

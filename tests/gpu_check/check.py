@@ -1,0 +1,270 @@
+"""Checks memshim against torch's own counters and known sizes, and prints a table.
+
+It is meant for a real GPU. On the stand-in, the rows that need one say so.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).resolve().parent
+JOBS = HERE / "gpu_jobs.py"
+MIB = 1 << 20
+SECONDS_IN_ALL = 460
+
+MODES = {
+    "default": {},
+    "expandable": {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"},
+    "async": {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"},
+    "uncached": {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
+}
+
+# Each makes one array of 64 MiB.
+PEERS = {
+    "cupy": "import cupy; kept = cupy.zeros(1 << 24, 'f'); assert kept.sum() == 0",
+    "jax": "import jax; kept = jax.numpy.zeros(1 << 24, 'f'); assert kept.sum() == 0",
+}
+
+
+class Failed(Exception):
+    pass
+
+
+class NotRun(Exception):
+    pass
+
+
+def expect(what: str, found: object, wanted: object) -> None:
+    if found != wanted:
+        raise Failed(f"{what}: found {found}, expected {wanted}")
+
+
+@dataclass
+class Trace:
+    truth: Any
+    summary: Any
+    gpus: Any
+
+    def pool(self, name: str, device: int | None) -> tuple[int, int]:
+        """Live and peak bytes, in the process that had most."""
+        rows = (r for r in self.summary["pools"] if (r["pool"], r["device"]) == (name, device))
+        return max(((row["live_bytes"], row["peak_bytes"]) for row in rows), default=(0, 0))
+
+    def gpu(self, device: int) -> Any:
+        return next(row for row in self.gpus["rows"] if row["device"] == device)
+
+
+@dataclass
+class Machine:
+    built: Path
+    folder: Path
+    deadline: float = field(default_factory=lambda: time.monotonic() + SECONDS_IN_ALL)
+    survey: Any = None
+
+    @property
+    def is_real(self) -> bool:
+        return not self.survey["gpus"][0].startswith("Stand-in")
+
+    def need_a_gpu(self) -> None:
+        if not self.is_real:
+            raise NotRun("needs a GPU")
+
+    def run(self, *command: str | Path, code: int = 0, **variables: str) -> Any:
+        """The last line of the command's output, as JSON."""
+        clean = {k: v for k, v in os.environ.items() if not k.startswith(("MEMSHIM", "PYTORCH_"))}
+        seconds = min(150, self.deadline - time.monotonic())
+        try:
+            done = subprocess.run(
+                command, env=clean | variables, capture_output=True, text=True, timeout=seconds
+            )
+        except subprocess.TimeoutExpired:
+            raise Failed("it ran out of time") from None
+        if done.returncode != code:
+            raise Failed(f"exit code {done.returncode}: {done.stderr.strip()[-400:]}")
+        return json.loads(done.stdout.splitlines()[-1]) if done.stdout else None
+
+    def record(self, *command: str | Path, code: int = 0, **variables: str) -> Trace:
+        out = Path(tempfile.mkdtemp(dir=self.folder), "trace.bin")
+        variables.update(LD_PRELOAD=str(self.built / "libmemshim.so"), MEMSHIM_OUT=str(out))
+        truth = self.run(*command, code=code, **variables)
+        summary, gpus = (
+            json.loads(subprocess.check_output([self.built / "memanalyze", *what, out, "--json"]))
+            for what in ([], ["gpus"])
+        )
+        expect("lost events", summary["lost_events"], 0)
+        return Trace(truth, summary, gpus)
+
+    def job(self, name: str, code: int = 0, **variables: str) -> Trace:
+        return self.record(sys.executable, JOBS, name, code=code, **variables)
+
+
+def no_context(machine: Machine) -> str:
+    expect("a context before the job made one", machine.survey["had_context"], False)
+    return ""
+
+
+def expect_counters(machine: Machine, trace: Trace) -> None:
+    for device, (live, peak, reserved, most_reserved) in enumerate(trace.truth["devices"]):
+        expect(f"tensors on cuda:{device}", trace.pool("cuda-tensors", device), (live, peak))
+        found_reserved, found_most = trace.pool("cuda-reserved", device)
+        gpu = trace.gpu(device) if found_most else {"end": {}}
+        # On a real GPU, libraries take memory that torch does not count.
+        theirs = [at.get("other_library_bytes", 0) * machine.is_real for at in (gpu["end"], gpu)]
+        found = (found_reserved - theirs[0], found_most - theirs[1])
+        expect(f"reserved on cuda:{device}", found, (reserved, most_reserved))
+
+
+def allocator(mode: str, driver: str, machine: Machine) -> str:
+    is_caching = mode in ("default", "expandable")
+    variables = {**MODES[mode], "MEMSHIM_DRIVER": driver}
+    trace = machine.job("caching" if is_caching else "sizes", 0, **variables)
+    if is_caching:
+        expect_counters(machine, trace)
+    else:
+        found = [list(trace.pool("cuda-tensors", d)) for d in range(len(trace.truth["devices"]))]
+        expect("live and peak tensors", found, trace.truth["devices"])
+    errors = [(d["kind"], d["count"], d["fatal"]) for d in trace.summary["diagnoses"]]
+    expect("diagnoses", errors, [("out-of-memory", 1, False)])
+    return "equal to torch's counters" if is_caching else "equal to the sizes asked for"
+
+
+def kinds(driver: str, machine: Machine) -> str:
+    trace = machine.job("kinds", MEMSHIM_DRIVER=driver)
+    found = (trace.pool("cuda-reserved", 0)[0], trace.pool("pinned", None)[0])
+    expect("reserved and pinned", found, (trace.truth["reserved"], trace.truth["pinned"]))
+    return ""
+
+
+def books(machine: Machine) -> str:
+    trace = machine.job("books")
+    gpu, truth = trace.gpu(0)["end"], trace.truth
+    found = [gpu[f"{part}_bytes"] for part in ("tensor", "fragmented", "cached")]
+    expect("tensors, fragmented, cached", found, [truth[p] for p in truth if p != "free"])
+    if gpu["free_bytes"] is None:
+        raise Failed("NVML gave no reading")
+    if abs(gpu["free_bytes"] - truth["free"]) > 8 * MIB:
+        raise Failed(f"NVML has {gpu['free_bytes']} bytes free, and CUDA {truth['free']}")
+    context = gpu["context_bytes"]
+    return "context unknown" if context is None else f"context {context // MIB} MiB"
+
+
+def death(job: str, cause: str, marker: str, machine: Machine) -> str:
+    error = (machine.job(job, code=1).summary["diagnoses"] or [{}])[0]
+    expect("cause and fatal", (error.get("cause"), error.get("fatal")), (cause, True))
+    lines = JOBS.read_text().splitlines()
+    stack = [lines[f["line"] - 1] for f in error["stack"] if f["file"] == str(JOBS)]
+    expect(f"a line marked {marker}", any(line.endswith(marker) for line in stack), True)
+    return ""
+
+
+def cudarc(machine: Machine) -> str:
+    client = machine.built / "memshim-cudarc-client"
+    if not client.exists():
+        raise NotRun(f"{client.name} is not beside the shim")
+    trace = machine.record(client, MEMSHIM_DRIVER="1")
+    expect("reserved", trace.pool("cuda-reserved", 0), tuple(trace.truth.values()))
+    expect("without MEMSHIM_DRIVER", machine.record(client).pool("cuda-reserved", 0), (0, 0))
+    return ""
+
+
+def peer(name: str, machine: Machine) -> str:
+    machine.need_a_gpu()
+    if name not in machine.survey["peers"]:
+        raise NotRun("not installed")
+    variables = {"MEMSHIM_DRIVER": "1", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    trace = machine.record(sys.executable, "-c", PEERS[name], code=0, **variables)
+    _, peak = trace.pool("cuda-reserved", 0)
+    expect("at least its array", peak >= 64 * MIB, True)
+    return f"peak {peak // MIB} MiB"
+
+
+def compiled(machine: Machine) -> str:
+    machine.need_a_gpu()
+    bare, trace = machine.run(sys.executable, JOBS, "compiled"), machine.job("compiled")
+    expect("losses", trace.truth["losses"], bare["losses"])
+    expect_counters(machine, trace)
+    return "same losses"
+
+
+def step_time(machine: Machine) -> str:
+    bare = machine.run(sys.executable, JOBS, "step_time")["seconds"]
+    ours = machine.job("step_time").truth["seconds"]
+    torchs = machine.run(sys.executable, JOBS, "step_time", "history")["seconds"]
+    # All three have been shown to run, but the stand-in's times mean nothing.
+    machine.need_a_gpu()
+    return f"bare {bare * 1e3:.2f} ms, memshim {ours / bare:.2f}x, torch's history {torchs / bare:.2f}x"
+
+
+def rows() -> dict[str, Callable[[Machine], str]]:
+    table: dict[str, Callable[[Machine], str]] = {"the shim creates no context": no_context}
+    for driver in "01":
+        for mode in MODES:
+            table[f"{mode} allocator, MEMSHIM_DRIVER={driver}"] = partial(allocator, mode, driver)
+        table[f"managed, pitched, pinned, MEMSHIM_DRIVER={driver}"] = partial(kinds, driver)
+    return table | {
+        "the books balance with NVML": books,
+        "out of memory by a leak": partial(death, "leak", "leak", "# LEAKS"),
+        "out of memory by fragmentation": partial(death, "fragments", "fragmentation", "# ASKS"),
+        "cudarc client": cudarc,
+        "CuPy": partial(peer, "cupy"),
+        "JAX": partial(peer, "jax"),
+        "step time": step_time,
+        "torch.compile": compiled,
+    }
+
+
+def find_built(given: Path | None, folder: Path) -> Path:
+    """A folder with the shim and the analyzer: the one given, the build's, or links to an install."""
+    built = given or HERE.parents[1] / "target/release"
+    installed = shutil.which("memanalyze")
+    if not given and not (built / "libmemshim.so").exists() and installed:
+        built = folder
+        (built / "memanalyze").symlink_to(installed)
+        (built / "libmemshim.so").symlink_to(Path(installed).parents[1] / "lib/libmemshim.so")
+    if not all((built / name).exists() for name in ("libmemshim.so", "memanalyze")):
+        sys.exit(f"{built} lacks libmemshim.so or memanalyze; name their folder with --built")
+    return built.resolve()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="gpu-check", description=__doc__)
+    parser.add_argument("--built", type=Path, help="the folder with libmemshim.so and memanalyze")
+    parser.add_argument("--only", default="", help="only the rows that have this in their name")
+    args = parser.parse_args()
+
+    counts = {"pass": 0, "FAIL": 0, "-": 0}
+    with tempfile.TemporaryDirectory() as folder:
+        machine = Machine(find_built(args.built, Path(folder)), Path(folder))
+        try:
+            machine.survey = machine.job("survey", MEMSHIM_DRIVER="1").truth
+            expect("a GPU", bool(machine.survey["gpus"]), True)
+        except Failed as failure:
+            sys.exit(
+                f"{sys.executable} cannot use torch on a GPU; set PYTHON to one that can\n{failure}"
+            )
+        print(f"torch {machine.survey['torch']} on {', '.join(machine.survey['gpus'])}")
+        for name, check in ((name, check) for name, check in rows().items() if args.only in name):
+            try:
+                result, remark = "pass", check(machine)
+            except NotRun as reason:
+                result, remark = "-", str(reason)
+            except Exception as failure:  # One broken row must not cost a rare GPU's other rows.
+                result, remark = "FAIL", f"{type(failure).__name__}: {failure}"
+            counts[result] += 1
+            print(f"{result:<6}{name:<46}{remark}".rstrip(), flush=True)
+    print(f"gpu-check: {counts['pass']} rows pass, {counts['FAIL']} fail, {counts['-']} not run")
+    sys.exit(1 if counts["FAIL"] or not counts["pass"] else 0)
+
+
+if __name__ == "__main__":
+    main()

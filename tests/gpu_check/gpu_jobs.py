@@ -1,0 +1,174 @@
+"""The jobs of the GPU check: gpu_jobs.py NAME. Each prints what is true of it, as JSON.
+
+They size themselves by the free memory, so they suit any GPU and the stand-in alike.
+"""
+
+import ctypes
+import importlib.util
+import json
+import sys
+import time
+from typing import Any
+
+import torch
+from torch import nn
+
+MIB = 1 << 20
+Truth = dict[str, Any]
+
+# What is in here is alive when the script ends.
+kept: list[object] = []
+
+
+def block(size: int, device: int = 0) -> torch.Tensor:
+    return torch.empty(size, dtype=torch.uint8, device=f"cuda:{device}")
+
+
+def devices() -> range:
+    return range(min(2, torch.cuda.device_count()))
+
+
+def train(model: Any, inputs: torch.Tensor, steps: int) -> list[float]:
+    optimizer = torch.optim.Adam(model.parameters())
+    kept.extend([model, optimizer])
+    losses = []
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss = model(inputs).square().mean()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return losses
+
+
+def dense() -> nn.Module:
+    return nn.Sequential(nn.Linear(512, 4096), nn.ReLU(), nn.Linear(4096, 10))
+
+
+def overreach() -> None:
+    try:
+        block(torch.cuda.mem_get_info(0)[1] + MIB)
+    except RuntimeError:
+        return
+    sys.exit("a tensor larger than the GPU was granted")
+
+
+def counters() -> Truth:
+    names = ["memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"]
+    return {"devices": [[getattr(torch.cuda, name)(d) for name in names] for d in devices()]}
+
+
+def survey() -> Truth:
+    driver, flags, active = ctypes.CDLL("libcuda.so.1"), ctypes.c_uint(), ctypes.c_int()
+    kept.append(torch.ones(9) * 2)
+    failed = driver.cuDevicePrimaryCtxGetState(0, ctypes.byref(flags), ctypes.byref(active))
+    return {
+        "had_context": not failed and bool(active.value),
+        "torch": torch.__version__,
+        "gpus": [torch.cuda.get_device_name(device) for device in devices()],
+        "peers": [name for name in ("cupy", "jax") if importlib.util.find_spec(name)],
+    }
+
+
+def caching() -> Truth:
+    """Training, a CUDA graph, empty_cache() and an out-of-memory error."""
+    convolutional = nn.Sequential(nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU())
+    last = devices()[-1]
+    train(dense().to(0), torch.randn(64, 512, device=0), 3)
+    train(convolutional.to(last), torch.randn(8, 3, 64, 64, device=last), 3)
+
+    graph, static = torch.cuda.CUDAGraph(), torch.ones(MIB, device=0)
+    with torch.cuda.graph(graph):
+        kept.append(static * 2 + 1)
+    graph.replay()
+    kept.extend([graph, static])
+
+    # The last device's segment is freed while device 0 is current.
+    block(90 * MIB, last)
+    torch.cuda.empty_cache()
+    overreach()
+    kept.append(block(513))
+    return counters()
+
+
+def sizes() -> Truth:
+    """For the modes in which torch reports nothing."""
+    for device in devices():
+        kept.append(block(1001 + device, device))
+        block(19 * MIB + 1, device)
+    overreach()
+    kept.extend(block(7, device) for device in devices())
+    live = [1008 + device for device in devices()]
+    return {"devices": [[bytes_, bytes_ - 7 + 19 * MIB + 1] for bytes_ in live]}
+
+
+def kinds() -> Truth:
+    """Managed, pitched and pinned memory."""
+    runtime, pointer, pitch = ctypes.CDLL(None), ctypes.c_void_p(), ctypes.c_size_t()
+    managed = min(8 * MIB, torch.cuda.mem_get_info(0)[0] // 2)
+    size = ctypes.c_size_t
+    statuses = [
+        runtime.cudaMallocManaged(ctypes.byref(pointer), size(managed), 1),
+        runtime.cudaMallocPitch(ctypes.byref(pointer), ctypes.byref(pitch), size(1000), size(30)),
+    ]
+    kept.append(torch.empty(4 * MIB, dtype=torch.uint8, pin_memory=True))
+    if any(statuses):
+        sys.exit(f"the runtime answered {statuses}")
+    return {"reserved": managed + pitch.value * 30, "pinned": 4 * MIB}
+
+
+def books() -> Truth:
+    """One segment that is empty, and one that is half full."""
+    block(64 * MIB)
+    kept.append(block(32 * MIB))
+    block(100 * MIB)
+    free, _ = torch.cuda.mem_get_info(0)
+    time.sleep(2)
+    return {"tensors": 32 * MIB, "fragmented": 32 * MIB, "cached": 100 * MIB, "free": free}
+
+
+def share_of_gpu(parts: int) -> int:
+    return torch.cuda.mem_get_info(0)[0] // parts // (2 * MIB) * 2 * MIB
+
+
+def leak() -> Truth:
+    """Dies: an evaluation loop keeps every output."""
+    model, rows = nn.Linear(8, 1024).cuda(), share_of_gpu(40) // 4096
+    while True:
+        kept.append(model(torch.zeros(rows, 8, device=0)))  # LEAKS
+
+
+def fragments() -> Truth:
+    """Dies: small tensors settle in large segments, and pin them."""
+    large = share_of_gpu(9)
+    scratch = [block(large) for _ in range(8)]
+    del scratch
+    pairs = [(block(large - 2 * MIB), block(2 * MIB)) for _ in range(8)]
+    kept.extend(small for _, small in pairs)
+    del pairs
+    kept.append(block(3 * large))  # ASKS
+    return {}
+
+
+def compiled() -> Truth:
+    torch.manual_seed(0)
+    losses = train(torch.compile(dense().cuda()), torch.randn(64, 512, device=0), 3)
+    return {"losses": losses, **counters()}
+
+
+def step_time() -> Truth:
+    """A launch-bound loop, the worst case. With `history`, under torch's own recorder."""
+    if "history" in sys.argv:
+        torch.cuda.memory._record_memory_history()
+    layers = [nn.Sequential(nn.Linear(256, 256), nn.LayerNorm(256), nn.ReLU()) for _ in range(8)]
+    model, inputs = nn.Sequential(*layers).cuda(), torch.randn(32, 256, device=0)
+    times = []
+    for _ in range(6):
+        began = time.perf_counter()
+        train(model, inputs, 20)
+        times.append((time.perf_counter() - began) / 20)
+    return {"seconds": min(times)}
+
+
+if __name__ == "__main__":
+    print(json.dumps(globals()[sys.argv[1]]()))

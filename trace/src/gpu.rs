@@ -1,0 +1,110 @@
+//! What events and records say about a GPU beyond its blocks.
+//!
+//! A *segment* is memory that torch's allocator has taken from the driver to cut tensors from.
+
+use serde::{Deserialize, Serialize};
+
+use crate::context::{ContextId, NameId};
+
+/// Which GPU a process means by a device number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity {
+    pub device: u8,
+    pub uuid: [u8; 16],
+    pub name: NameId,
+}
+
+/// A request for device memory that was turned down.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Request {
+    pub device: u8,
+    pub size: u64,
+    pub context: ContextId,
+}
+
+/// A request that failed for good, as far as its caller knew.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Failure {
+    pub request: Request,
+    /// False if torch turned it down without asking the driver, because of a limit set on it.
+    pub driver_refused: bool,
+    /// Segments that touch are then pages of one expandable segment.
+    pub expandable: bool,
+    /// The GPU's free and total bytes, where the driver could safely be asked.
+    pub free_and_total: Option<(u64, u64)>,
+}
+
+/// One process's memory on one device, at one moment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Books {
+    pub at_ns: u64,
+    pub tensor_bytes: u64,
+    /// The segments that have a tensor in them, and all segments.
+    pub busy_segment_bytes: u64,
+    pub segment_bytes: u64,
+    /// The segments, and what others than torch's allocator have taken.
+    pub reserved_bytes: u64,
+}
+
+/// A failure, with the device as it was then.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct OutOfMemory {
+    pub failure: Failure,
+    pub books: Books,
+    pub largest_gap_bytes: u64,
+    pub segment_count: u64,
+    /// Those with the most free bytes, and of equals the largest.
+    pub segments: Vec<Segment>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Segment {
+    pub size: u64,
+    pub free_bytes: u64,
+    /// In order. Empty, with `free_bytes` below `size`, if there were too many to keep.
+    pub pieces: Vec<Piece>,
+}
+
+/// Tensors of one context that touch.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Piece {
+    pub offset: u64,
+    pub size: u64,
+    pub context: ContextId,
+}
+
+/// What NVML said of a GPU, at a time when the process's `reserved_bytes` there stood still.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reading {
+    pub at_ns: u64,
+    /// The GPU's number in nvidia-smi.
+    pub index: Option<u32>,
+    pub used_bytes: u64,
+    pub free_bytes: u64,
+    pub reserved_bytes: u64,
+    /// This process's part of `used_bytes`, if it could be told from the others'.
+    pub own_bytes: Option<u64>,
+}
+
+/// The order is part of the file format: add at the end.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum GpuRecord {
+    Identity(Identity),
+    /// `peak` is when most was reserved, and of those moments the one with most tensors.
+    Books {
+        device: u8,
+        peak: Books,
+        now: Books,
+    },
+    Reading {
+        device: u8,
+        reading: Reading,
+    },
+    OutOfMemory(OutOfMemory),
+    /// A request succeeded after the driver had refused it. `withdraws` if the refusal was
+    /// recorded as the device's latest out-of-memory error.
+    Retry {
+        request: Request,
+        withdraws: bool,
+    },
+}

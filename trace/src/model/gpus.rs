@@ -1,0 +1,66 @@
+//! What a program's records say about each of its devices.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use crate::context::ContextId;
+use crate::gpu::{Books, Identity, OutOfMemory, Reading};
+use crate::pool::Amount;
+
+/// Enough that the latest is still there after the last few were withdrawn.
+const MOST_POST_MORTEMS: usize = 8;
+const MOST_READINGS: usize = 4096;
+
+#[derive(Default)]
+pub struct Gpu {
+    pub identity: Option<Identity>,
+    pub peak: Books,
+    /// When the script ended, or else at the last event.
+    pub end: Books,
+    pub readings: Vec<Reading>,
+    /// The latest few, oldest first, and how many there were in all.
+    pub post_mortems: VecDeque<PostMortem>,
+    pub failures: u64,
+    /// By the context that asked: how often, and the largest size.
+    pub retries: BTreeMap<ContextId, (u64, u64)>,
+}
+
+pub struct PostMortem {
+    pub record: OutOfMemory,
+    /// Finished by then.
+    pub steps: u64,
+    /// The device's tensors by context, or all that was reserved if it never had a tensor.
+    pub alive: Vec<(ContextId, Amount)>,
+    /// The allocations on the device until then.
+    pub allocations: u64,
+}
+
+impl Gpu {
+    pub(super) fn add_post_mortem(&mut self, post_mortem: PostMortem) {
+        self.failures += 1;
+        self.post_mortems.push_back(post_mortem);
+        if self.post_mortems.len() > MOST_POST_MORTEMS {
+            self.post_mortems.pop_front();
+        }
+    }
+
+    pub(super) fn add_retry(&mut self, context: ContextId, size: u64, withdraws: bool) {
+        let (count, largest) = self.retries.entry(context).or_default();
+        (*count, *largest) = (*count + 1, size.max(*largest));
+        if withdraws && self.post_mortems.pop_back().is_some() {
+            self.failures -= 1;
+        }
+    }
+
+    /// Thins the older readings, but keeps the one after the peak.
+    pub(super) fn add_reading(&mut self, reading: Reading) {
+        if self.readings.len() >= MOST_READINGS {
+            let after_peak =
+                self.readings.partition_point(|reading| reading.at_ns < self.peak.at_ns);
+            let mut indices = 0..;
+            self.readings.retain(|_| {
+                indices.next().is_some_and(|index| index % 2 == 1 || index == after_peak)
+            });
+        }
+        self.readings.push(reading);
+    }
+}
