@@ -16,7 +16,7 @@ from pathlib import Path
 
 from tools import TOOLS, launch, prepare
 
-STEPS = {"tiny_ops": 100, "gpt_train": 5, "resnet_train": 3}
+STEPS = {"tiny_ops": 100, "gpt_train": 2, "resnet_train": 2}
 
 # timing.py calls this before and after its loop. Until then valgrind runs at its fastest.
 SWITCH = """

@@ -14,6 +14,8 @@ def pytest_sessionstart():
 @pytest.fixture(autouse=True)
 def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    # The stand-in GPUs of this test, which its processes and their recorder share.
+    monkeypatch.setenv("STANDIN_BOOKS", f"{tmp_path}.books")
 
 
 @pytest.fixture(scope="session")
@@ -39,12 +41,11 @@ def cuda(cuda_client, standin):
 
 
 @pytest.fixture
-def neighbour(cuda_client, standin, tmp_path):
-    """Starts an untraced client. Returns the variables that put a job on the same GPUs."""
+def neighbour(cuda_client, standin):
+    """Starts an untraced client on the same GPUs, and returns the variables it was given."""
     with ExitStack() as running:
 
-        def start(words, **variables):
-            shared = {"STANDIN_BOOKS": tmp_path / "books", **variables}
+        def start(words, **shared):
             command, env = (
                 [cuda_client, *words.split(), "wait", "0"],
                 environment(**standin, **shared),

@@ -26,7 +26,10 @@ pub struct Thread {
     pub last_tensor: Cell<usize>,
     /// A CUDA call is being recorded, so the driver's calls within it must not be.
     pub in_cuda: Flag,
-    /// The size of the thread's last request for device memory if the driver refused it, else 0.
+    /// The driver has refused torch's caching allocator, which is now trying again.
+    pub cache_refused: Cell<bool>,
+    /// The size of anyone else's last request if the driver refused it, else 0. It is forgotten
+    /// when the operator ends, since the job has had the error by then.
     pub refused_bytes: Cell<usize>,
     pub last_stamp: Cell<u64>,
     pub place: Place,

@@ -83,9 +83,8 @@ impl Cache {
         if let Some((_, shared)) = same.checked_sub(1).and_then(|index| self.last.get(index)) {
             context = ContextId(*shared);
         }
-        if same < depth {
-            self.last_depth = same;
-        }
+        let is_unchanged = same == depth && depth == self.last_depth;
+        self.last_depth = same;
         for (position, slot) in outermost_first.zip(&mut self.last).skip(same) {
             let define =
                 |table: &mut Table, pen: &mut Pen<'_>| table.frame(pen, python, context, *position);
@@ -96,7 +95,9 @@ impl Cache {
         if let Some(innermost) = self.walk.get(..depth)?.first() {
             backward::notice(pen, innermost.code, context);
         }
-        self.notice_pass(pen, depth);
+        if !is_unchanged {
+            self.notice_pass(pen, depth);
+        }
         Some(context)
     }
 

@@ -175,11 +175,12 @@ extern "C" fn operator_start(result: &mut usize, call: Call) -> &mut usize {
 }
 
 extern "C" fn operator_end(call: Call, _: usize) {
-    let operators = &Thread::current().operators;
+    let Thread { operators, refused_bytes, .. } = Thread::current();
     // Not only the innermost: a scope can be ended early by hand.
     let mut open = operators.open.iter().take(operators.count.get());
     if let Some(depth) = open.position(|open| open.call.get() == call) {
         operators.count.set(depth);
+        refused_bytes.set(0);
     }
 }
 

@@ -81,7 +81,7 @@ pub unsafe extern "C-unwind" fn report_usage(
         operator::follow();
         match usize::try_from(size) {
             Ok(size) => {
-                cuda::notice_recovery(pool.device, size, true);
+                cuda::torch_succeeded(pool.device, size);
                 recording::allocate(pool, block.addr(), size);
             }
             Err(_) => recording::release(pool.kind, block.addr()),

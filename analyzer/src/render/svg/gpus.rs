@@ -3,15 +3,15 @@
 use plotters::prelude::*;
 
 use super::{
-    Area, Drawn, GRID, INK, MARGIN, NEUTRAL, SITE_COLOURS, bar_axes, bold, document, font, legend,
-    middle,
+    Area, Drawn, GRID, INK, LEGEND_HEIGHT, MARGIN, NEUTRAL, SITE_COLOURS, bar_axes, bold, document,
+    font, legend, middle,
 };
 use crate::findings::gpus::{GpuBooks, Split};
 use crate::render::gpu_words::{self, PARTS};
 use crate::render::units::size;
 use crate::render::words::about;
 
-const PANEL_HEIGHT: u32 = 216;
+const PANEL_HEIGHT: u32 = 240;
 
 /// For the parts in their order, then for what is free.
 const COLOURS: [RGBColor; 8] = [
@@ -37,7 +37,8 @@ pub fn draw(gpus: &[GpuBooks]) -> Drawn<String> {
             size(whole)
         )
     });
-    let subject = "The figures in each legend are those at the peak. What is unknown is not drawn.";
+    let subject =
+        "Each legend gives the figures at the peak and at the end. What is unknown is not drawn.";
     document(
         (&title.unwrap_or_default(), subject),
         &vec![PANEL_HEIGHT; gpus.len()],
@@ -51,7 +52,7 @@ fn pieces(split: &Split) -> impl Iterator<Item = Option<u64>> {
 
 fn panel(area: &Area<'_>, gpu: &GpuBooks) -> Drawn {
     area.draw_text(&gpu_words::name(gpu), &bold(16), (MARGIN, 12))?;
-    let (bars, keys) = area.split_vertically(PANEL_HEIGHT - 48);
+    let (bars, keys) = area.split_vertically(PANEL_HEIGHT - LEGEND_HEIGHT);
     let moments = [("at the peak", &gpu.peak), ("at the end", &gpu.end)];
     let most =
         moments.map(|(_, split)| pieces(split).flatten().map(|bytes| bytes as f64).sum::<f64>());
@@ -72,9 +73,13 @@ fn panel(area: &Area<'_>, gpu: &GpuBooks) -> Drawn {
 
     let names =
         PARTS.iter().map(|part| part.is_shown(gpu).then_some(part.name)).chain([Some("free")]);
-    let entries =
-        names.zip(pieces(&gpu.peak)).zip(COLOURS).filter_map(|((name, bytes), colour)| {
-            Some((format!("{} {}", name?, bytes.map_or("unknown".into(), size)), colour))
-        });
+    let figure = |bytes: Option<u64>| bytes.map_or("unknown".into(), size);
+    let figures = pieces(&gpu.peak)
+        .zip(pieces(&gpu.end))
+        .map(|(peak, end)| format!("{}, {}", figure(peak), figure(end)));
+    let entries = names
+        .zip(figures)
+        .zip(COLOURS)
+        .filter_map(|((name, figures), colour)| Some((format!("{}: {figures}", name?), colour)));
     legend(&keys, entries)
 }

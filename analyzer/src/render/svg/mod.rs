@@ -18,6 +18,7 @@ use crate::findings::{Place, Summary};
 
 const WIDTH: u32 = 960;
 const HEADING_HEIGHT: u32 = 62;
+const LEGEND_HEIGHT: u32 = 70;
 const MARGIN: i32 = 20;
 
 const INK: RGBColor = RGBColor(0x1f, 0x23, 0x28);
@@ -179,10 +180,10 @@ fn middle() -> Pos {
     Pos::new(HPos::Left, VPos::Center)
 }
 
-/// Swatches with their meaning, four to a line.
+/// Swatches with their meaning, three to a line.
 fn legend(area: &Area<'_>, entries: impl Iterator<Item = (String, RGBColor)>) -> Drawn {
     for ((text, colour), index) in entries.zip(0..) {
-        let (x, y) = (MARGIN + index % 4 * 230, 14 + index / 4 * 20);
+        let (x, y) = (MARGIN + index % 3 * 305, 16 + index / 3 * 20);
         area.draw(&Rectangle::new([(x, y - 6), (x + 12, y + 6)], colour.filled()))?;
         area.draw_text(&text, &font(15, &INK).pos(middle()), (x + 18, y))?;
     }

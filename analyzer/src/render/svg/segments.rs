@@ -3,15 +3,15 @@
 use plotters::prelude::*;
 
 use super::{
-    Area, Drawn, FAINT, GRID, INK, MARGIN, NEUTRAL, SITE_COLOURS, bar_axes, bold, colour_of,
-    document, font, legend, middle,
+    Area, Drawn, FAINT, GRID, INK, LEGEND_HEIGHT, MARGIN, NEUTRAL, SITE_COLOURS, bar_axes, bold,
+    colour_of, document, font, legend, middle,
 };
 use crate::findings::OutOfMemory;
 use crate::render::units::{count, counted, size};
 use crate::render::{gpu_words, words};
 
 const ROW_HEIGHT: u32 = 17;
-const AROUND_ROWS: u32 = 134;
+const AROUND_ROWS: u32 = 86 + LEGEND_HEIGHT;
 
 pub fn draw(error: &OutOfMemory, subject: &str) -> Drawn<String> {
     let title = format!("{}. Cause: {}", gpu_words::request(error), gpu_words::cause(error).0);
@@ -31,7 +31,7 @@ fn panel(area: &Area<'_>, error: &OutOfMemory, rows: usize) -> Drawn {
     }));
     area.draw_text(&caption, &bold(16), (MARGIN, 12))?;
 
-    let (bars, keys) = area.split_vertically(area.dim_in_pixel().1 - 48);
+    let (bars, keys) = area.split_vertically(area.dim_in_pixel().1 - LEGEND_HEIGHT);
     let largest =
         error.segments.iter().map(|segment| segment.size).max().unwrap_or(error.asked_bytes) as f64;
     // A request that dwarfs every segment runs off the edge, so that they can still be seen.

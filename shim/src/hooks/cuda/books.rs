@@ -29,10 +29,6 @@ pub struct State {
 }
 
 impl State {
-    fn used(&self, device: u8) -> Option<&AtomicBool> {
-        self.used.as_flattened().get(usize::from(device))
-    }
-
     fn handles(&self) -> MutexGuard<'_, Map<u64, (Pool, Option<usize>)>> {
         self.handles.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -40,6 +36,10 @@ impl State {
 
 fn state() -> Option<&'static State> {
     Process::current().map(|process| &process.cuda)
+}
+
+fn is_used(device: u8) -> Option<&'static AtomicBool> {
+    state()?.used.as_flattened().get(usize::from(device))
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -119,12 +119,14 @@ impl Call {
             || (self.caller.is_torch() && memory == Memory::Pooled)
     }
 
+    fn is_caching(self, memory: Memory) -> bool {
+        self.caller.is_torch() && !self.takes_tensors(memory)
+    }
+
     fn count_on_device(self, memory: Memory, device: Option<u8>, (address, size): (usize, usize)) {
-        if let Some(device) = device.filter(|device| {
-            state()
-                .and_then(|state| state.used(*device))
-                .is_some_and(|used| !used.swap(true, Relaxed))
-        }) {
+        if let Some((device, used)) = device.zip(device.and_then(is_used))
+            && !used.swap(true, Relaxed)
+        {
             driver::identify(device);
         }
         match memory {
@@ -132,9 +134,9 @@ impl Call {
             Memory::Managed => recording::blind(BlindSpot::Managed),
             _ => {}
         }
-        // The caching allocator has recovered only once it reports the tensor.
-        if self.caller.role == Role::Other || self.takes_tensors(memory) {
-            notice_recovery(device, size, false);
+        // Whoever frees a cache of their own and asks again has had no error.
+        if !self.is_caching(memory) && Thread::current().refused_bytes.take() == size {
+            retried(device, size, true);
         }
         count(
             Pool { kind: PoolKind::CudaReserved, device },
@@ -148,13 +150,14 @@ impl Call {
     }
 
     fn refused(self, memory: Memory, device: Option<u8>, size: usize) {
-        Thread::current().refused_bytes.set(size);
-        // The caching allocator will empty its cache and try again, and says so if that fails.
-        if let Some(device) =
-            device.filter(|_| self.caller.role == Role::Other || self.takes_tensors(memory))
-        {
-            let has_context =
-                state().and_then(|state| state.used(device)).is_some_and(|used| used.load(Relaxed));
+        let thread = Thread::current();
+        if self.is_caching(memory) {
+            // It will empty its cache and try again, and says so if that fails.
+            return thread.cache_refused.set(true);
+        }
+        // A second try at the same request is the same error.
+        if let Some(device) = device.filter(|_| thread.refused_bytes.replace(size) != size) {
+            let has_context = is_used(device).is_some_and(|used| used.load(Relaxed));
             let free_and_total =
                 (has_context && !self.to_driver).then(|| self.caller.free_and_total()).flatten();
             fail(device, size, true, free_and_total);
@@ -262,18 +265,20 @@ fn fail(device: u8, size: usize, driver_refused: bool, free_and_total: Option<(u
     });
 }
 
-/// Call it when a request for device memory has succeeded. `by_cache` if the caching allocator
-/// served it, whose refusals are not recorded as failures. Any other caller has retried if it
-/// asks for the same size again at once.
-#[inline]
-pub fn notice_recovery(device: Option<u8>, size: usize, by_cache: bool) {
-    let Some(device) = device else { return };
-    let refused = Thread::current().refused_bytes.take();
-    if refused != 0 && (by_cache || refused == size) {
+fn retried(device: Option<u8>, size: usize, withdraws: bool) {
+    if let Some(device) = device.filter(|_| size > 0) {
         recording::note(|context| Note::Retry {
             request: Request { device, size: size as u64, context },
-            withdraws: !by_cache,
+            withdraws,
         });
+    }
+}
+
+/// The caching allocator has served a request.
+#[inline]
+pub fn torch_succeeded(device: Option<u8>, size: usize) {
+    if device.is_some() && Thread::current().cache_refused.take() {
+        retried(device, size, false);
     }
 }
 
@@ -284,6 +289,6 @@ pub fn torch_gave_up(caller: &Caller, device: u8, size: usize) {
     if state().is_some() {
         let free_and_total =
             (caller.current_device() == Some(device)).then(|| caller.free_and_total()).flatten();
-        fail(device, size, Thread::current().refused_bytes.take() != 0, free_and_total);
+        fail(device, size, Thread::current().cache_refused.take(), free_and_total);
     }
 }

@@ -12,7 +12,7 @@ mod wrappers;
 use std::ffi::c_uint;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-pub use books::{State, notice_recovery, torch_gave_up};
+pub use books::{State, torch_gave_up, torch_succeeded};
 pub use caller::Caller;
 use cudarc::driver::sys::CUresult;
 use cudarc::runtime::sys::cudaError;
