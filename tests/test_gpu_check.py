@@ -29,9 +29,14 @@ def test_it_can_fail(standin):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("torch", "cuda"), [("2.4.1", "cu12==12.1.105"), ("2.8.0", "cu12==12.8.90")]
+    ("torch", "cuda", "passes"),
+    [
+        ("2.0.1", "cu11==11.7.99", 13),
+        ("2.4.1", "cu12==12.1.105", 15),
+        ("2.8.0", "cu12==12.8.90", 15),
+    ],
 )
-def test_an_older_torch_passes_too(torch, cuda):
+def test_an_older_torch_passes_too(torch, cuda, passes):
     def make(folder):
         # Of NVIDIA's wheels only the runtime's is needed, for its headers.
         run(sys.executable, "-m", "venv", folder)
@@ -56,4 +61,4 @@ def test_an_older_torch_passes_too(torch, cuda):
     sources = [path for path in Path(TESTS, "cuda_standin").rglob("*.[chp]*")]
     folder = built_once(f"standin{torch}", sources, make_standin)
     rows = table(python, PYTHONPATH=folder, LD_LIBRARY_PATH=folder)
-    assert [result for result, _, _ in rows].count("pass") == 15
+    assert [result for result, _, _ in rows].count("pass") == passes

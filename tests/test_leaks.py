@@ -30,6 +30,12 @@ def test_a_leak_that_is_freed_when_main_returns_is_found_with_its_rate():
     assert leak["bytes"] == pytest.approx(300 * 100_000, rel=0.05)
 
 
+def test_a_stall_in_the_middle_hides_no_leak():
+    stall = "[(time.sleep(0.04), bytes(999)) for _ in range(40 if index == 150 else 0)]"
+    (leak,), _ = loop(f"kept.append((bytes(100_000), [bytes(999) for _ in range(9)])); {stall}")
+    assert leak["site"]["line"] == 5
+
+
 def test_suspects_are_ranked_by_growth_and_not_by_size():
     slow = "kept.append(bytes(10_000 if index else 90 << 20))"
     leaks, _ = loop(f"{slow}\n        kept.append(bytes(50_000))")
@@ -55,3 +61,10 @@ def test_healthy_growth_is_no_suspect(healthy):
 def test_a_short_run_is_not_called_healthy():
     record("true")
     assert "TOO SHORT" in text()
+
+
+def test_the_tables_are_those_of_the_process_that_leaks():
+    Path("job.py").write_text(LOOP.format("kept.append(bytes(100_000))"))
+    parent = "import os, sys; kept = bytes(200 << 20); os.system(f'{sys.executable} job.py')"
+    record(sys.executable, "-c", parent)
+    assert f"MEMORY of pid {summary()['leaks'][0]['pid']}" in text()

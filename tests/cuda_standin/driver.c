@@ -5,7 +5,7 @@
 #include "driver.h"
 
 #include "books.h"
-#include <cuda.h>
+#include "cuda_11.h"
 #include <dlfcn.h>
 #include <stdatomic.h>
 #include <stdio.h>

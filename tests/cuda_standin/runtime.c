@@ -4,7 +4,7 @@
  * for itself first. The runtime's error codes equal the driver's for all that can go wrong here.
  */
 #include "books.h"
-#include <cuda.h>
+#include "cuda_11.h"
 #include <cuda_runtime_api.h>
 #include <dlfcn.h>
 #include <stdlib.h>
@@ -43,10 +43,16 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **function, 
     return cudaSuccess;
 }
 
+#if CUDA_VERSION < 12000
+cudaError_t cudaGetDriverEntryPoint(const char *name, void **function, unsigned long long flags) {
+    return cudaGetDriverEntryPointByVersion(name, function, CUDART_VERSION, flags, NULL);
+}
+#else
 cudaError_t cudaGetDriverEntryPoint(const char *name, void **function, unsigned long long flags,
                                     enum cudaDriverEntryPointQueryResult *status) {
     return cudaGetDriverEntryPointByVersion(name, function, CUDART_VERSION, flags, status);
 }
+#endif
 
 /* Errors and versions */
 

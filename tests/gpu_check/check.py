@@ -125,6 +125,8 @@ def expect_counters(machine: Machine, trace: Trace) -> None:
 
 
 def allocator(mode: str, driver: str, machine: Machine) -> str:
+    if mode == "expandable" and machine.survey["torch"].startswith("2.0."):
+        raise NotRun("this torch has no expandable segments")
     is_caching = mode in ("default", "expandable")
     variables = {**MODES[mode], "MEMSHIM_DRIVER": driver}
     trace = machine.job("caching" if is_caching else "sizes", 0, **variables)

@@ -159,7 +159,9 @@ def compiled() -> Truth:
 def step_time() -> Truth:
     """A launch-bound loop, the worst case. With `history`, under torch's own recorder."""
     if "history" in sys.argv:
-        torch.cuda.memory._record_memory_history()
+        # torch 2.0 has no default for whether to record.
+        is_old = torch.__version__.startswith("2.0.")
+        torch.cuda.memory._record_memory_history(*[True] if is_old else [])
     layers = [nn.Sequential(nn.Linear(256, 256), nn.LayerNorm(256), nn.ReLU()) for _ in range(8)]
     model, inputs = nn.Sequential(*layers).cuda(), torch.randn(32, 256, device=0)
     times = []

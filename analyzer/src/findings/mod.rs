@@ -66,8 +66,6 @@ pub struct Process {
     pub judged: Judged,
     /// Each pool before the one that lies inside it.
     pub pools: Vec<PoolSummary>,
-    /// The largest peak of any of its pools, whichever were asked about.
-    pub largest_peak_bytes: u64,
 }
 
 impl Summary {
@@ -128,10 +126,25 @@ impl Summary {
         judged
     }
 
-    /// The process that used the most memory, which the text and the charts show in full.
+    /// The process that the text and the charts show in full: the one in the worst trouble, or
+    /// else the one that used most memory.
     pub fn main_process(&self) -> Option<&Process> {
+        let in_trouble = self
+            .out_of_memory
+            .first()
+            .map(|error| error.pid)
+            .or(self.leaks.first().map(|leak| leak.pid));
         // Of equals, the earliest.
-        self.processes.iter().rev().max_by_key(|process| process.largest_peak_bytes)
+        self.processes
+            .iter()
+            .rev()
+            .max_by_key(|process| (Some(process.pid) == in_trouble, process.largest_peak_bytes()))
+    }
+
+    /// Whether the site of `place` leaks in the main process.
+    pub fn leaks_at(&self, place: &Place) -> bool {
+        let pid = self.main_process().map(|main| main.pid);
+        self.leaks.iter().any(|leak| Some(leak.pid) == pid && leak.place.number == place.number)
     }
 }
 
@@ -156,10 +169,9 @@ impl Process {
     fn of(programs: &[Sites<'_>], judged: Judged, trace: &Trace, question: Question) -> Self {
         let (first, last) = (programs[0].program, programs[programs.len() - 1].program);
         let mut pools = pools::of(programs, question.fold_imports);
-        let largest_peak_bytes = pools.iter().map(|pool| pool.peak_bytes).max().unwrap_or(0);
         if let Some(kind) = question.pool {
             pools.retain(|pool| pool.pool.kind == kind);
-            pools.iter_mut().for_each(|pool| pool.is_telling = true);
+            pools.iter_mut().for_each(|pool| (pool.is_telling, pool.inside) = (true, None));
         }
         let is_traced =
             |pid: &u32| trace.programs.iter().any(|program| program.identity.pid == *pid);
@@ -173,12 +185,21 @@ impl Process {
             steps: programs.iter().map(|sites| sites.program.steps).sum(),
             judged,
             pools,
-            largest_peak_bytes,
         }
     }
 
+    /// Mappings may be untouched, so they count only where they are telling.
+    pub fn largest_pool(&self) -> Option<&PoolSummary> {
+        let counts = |pool: &&PoolSummary| pool.is_telling || pool.pool.kind != PoolKind::Mmap;
+        self.pools.iter().rev().filter(counts).max_by_key(|pool| pool.peak_bytes)
+    }
+
+    pub fn largest_peak_bytes(&self) -> u64 {
+        self.largest_pool().map_or(0, |pool| pool.peak_bytes)
+    }
+
     pub fn is_minor(&self) -> bool {
-        self.largest_peak_bytes < MINOR_BYTES
+        self.largest_peak_bytes() < MINOR_BYTES
     }
 
     /// The pools whose contents say most, the larger first. Tensors lead unless they are dwarfed.

@@ -13,8 +13,8 @@ pub struct PoolSummary {
     pub pool: Pool,
     /// Events of this pool were lost or cannot be seen, so no figure here is exact.
     pub estimated: bool,
-    /// Whether its bytes are also counted in the pool listed before it.
-    pub is_inner: bool,
+    /// The pool that its bytes are counted in too.
+    pub inside: Option<Pool>,
     /// Whether its contents are worth a table without being asked for.
     pub is_telling: bool,
     pub allocated: Amount,
@@ -62,8 +62,9 @@ pub fn of(programs: &[Sites<'_>], fold_imports: bool) -> Vec<PoolSummary> {
         pools.iter().find(|summary| summary.pool == Pool::HEAP).map_or(0, |heap| heap.peak_bytes);
     for summary in &mut pools {
         let (pool, bytes) = (summary.pool, summary.peak_bytes);
-        summary.is_inner =
-            outer.is_some_and(|(outer, most)| outer.inner() == Some(pool) && most >= bytes);
+        summary.inside = outer
+            .filter(|(outer, most)| outer.inner() == Some(pool) && *most >= bytes)
+            .map(|(outer, _)| outer);
         summary.is_telling = match pool.kind {
             PoolKind::Heap
             | PoolKind::CpuTensors
@@ -87,7 +88,7 @@ fn summarize(programs: &[Sites<'_>], pool: Pool, fold_imports: bool) -> Option<P
     Some(PoolSummary {
         pool,
         estimated: programs.iter().any(|sites| is_estimated(sites.program, pool)),
-        is_inner: false,
+        inside: None,
         is_telling: false,
         allocated: states().map(|(_, state)| state.allocated).sum(),
         peak_bytes: peak.peak_bytes,

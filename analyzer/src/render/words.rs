@@ -148,7 +148,7 @@ pub fn no_leak(process: Option<&Process>) -> (&'static str, String) {
             ("No leak", format!("no line grows steadily over {} of work", duration(work)))
         }
         Judged::TooShort => {
-            ("Too short", "this run is too short to tell a leak from warm-up".into())
+            ("Too short", "too few steps, or too little work, to tell a leak from warm-up".into())
         }
     }
 }

@@ -41,7 +41,8 @@ struct Seat {
 unsafe impl Sync for Seat {}
 
 pub struct Seats {
-    own: [Seat; SEATS],
+    /// Boxed, so that they are not built on the stack of a thread that may have little.
+    own: Box<[Seat]>,
     shared: Seat,
     turn: Mutex<()>,
 }
@@ -74,7 +75,7 @@ impl Seats {
         // Made now, while keys are few: storing under a high key allocates.
         exit_key();
         Self {
-            own: std::array::from_fn(|_| Seat::default()),
+            own: (0..SEATS).map(|_| Seat::default()).collect(),
             shared: Seat::default(),
             turn: Mutex::new(()),
         }

@@ -47,6 +47,12 @@ pub struct Sample {
     pub seconds: f64,
 }
 
+impl Sample {
+    fn of(index: usize, point: &Point, progress: f64) -> Self {
+        Self { points: index..index + 1, progress, seconds: seconds(point.start_ns) }
+    }
+}
+
 impl Axis {
     pub fn length(&self) -> f64 {
         self.samples
@@ -105,11 +111,7 @@ pub fn by_step(points: &[Point]) -> Option<Axis> {
         let progress = (point.steps_before + 1) as f64;
         match samples.last_mut() {
             Some(sample) if sample.progress == progress => sample.points.end = index + 1,
-            _ => samples.push(Sample {
-                points: index..index + 1,
-                progress,
-                seconds: seconds(point.start_ns),
-            }),
+            _ => samples.push(Sample::of(index, point, progress)),
         }
     }
     (steps >= LEAST_STEPS).then_some(Axis { counts_steps: true, work: steps as f64, samples })
@@ -120,34 +122,38 @@ pub fn by_allocation(points: &[Point], pool: Pool) -> Option<Axis> {
     let (mut samples, mut work) = (Vec::new(), 0.0);
     for (index, point) in points.iter().enumerate() {
         if let Some(change) = point.pools.iter().find(|change| change.pool == pool) {
-            samples.push(Sample {
-                points: index..index + 1,
-                progress: work,
-                seconds: seconds(point.start_ns),
-            });
+            samples.push(Sample::of(index, point, work));
             work += change.allocations as f64;
         }
     }
     (work > 0.0).then_some(Axis { counts_steps: false, work, samples })
 }
 
-pub fn by_time(sites: &Sites<'_>, points: &[Point]) -> Option<Axis> {
-    let (mut samples, mut work) = (Vec::new(), 0.0);
-    for (index, point) in points.iter().enumerate().filter(|(_, point)| !is_importing(sites, point))
-    {
-        if point.steps_before == sites.program.steps {
-            samples.push(Sample {
-                points: index..index + 1,
-                progress: work,
-                seconds: seconds(point.start_ns),
-            });
+/// The work after the last step, measured twice: in seconds, and in allocations, which a stall of
+/// the machine does not stretch.
+pub fn by_work(sites: &Sites<'_>, points: &[Point]) -> Vec<Axis> {
+    let working: Vec<_> =
+        points.iter().enumerate().filter(|(_, point)| !is_importing(sites, point)).collect();
+    let axis = |amount: &dyn Fn(usize, &Point) -> f64| {
+        let (mut samples, mut work) = (Vec::new(), 0.0);
+        for &(index, point) in &working {
+            if point.steps_before == sites.program.steps {
+                samples.push(Sample::of(index, point, work));
+            }
+            work += amount(index, point);
         }
+        Axis { counts_steps: false, work, samples }
+    };
+    let by_time = axis(&|index, point| {
         let pause_ns =
             points.get(index + 1).map_or(0, |next| next.start_ns.saturating_sub(point.end_ns));
-        work += seconds(point.end_ns.saturating_sub(point.start_ns))
-            + seconds(pause_ns.min(LONGEST_PAUSE_NS));
+        seconds(point.end_ns.saturating_sub(point.start_ns))
+            + seconds(pause_ns.min(LONGEST_PAUSE_NS))
+    });
+    if by_time.length() < LEAST_SECONDS {
+        return Vec::new();
     }
-    Some(Axis { counts_steps: false, work, samples }).filter(|axis| axis.length() >= LEAST_SECONDS)
+    vec![by_time, axis(&|_, point| point.pools.iter().map(|pool| pool.allocations as f64).sum())]
 }
 
 /// Whether most of the contexts that moved were those of imports.

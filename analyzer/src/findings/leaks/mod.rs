@@ -62,7 +62,7 @@ pub struct PerStep {
 pub fn find(sites: &Sites<'_>) -> (Judged, Vec<Leak>) {
     let (program, points) = (sites.program, floors::points(sites, u64::MAX));
     let axes: Vec<_> =
-        floors::by_step(points).into_iter().chain(floors::by_time(sites, points)).collect();
+        floors::by_step(points).into_iter().chain(floors::by_work(sites, points)).collect();
     let judged = match axes.first() {
         Some(axis) if axis.counts_steps => Judged::Steps(program.steps),
         // A few steps and a long aftermath: the steps themselves were not judged.

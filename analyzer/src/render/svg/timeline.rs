@@ -32,8 +32,11 @@ pub fn panel(area: &Area<'_>, pool: &PoolSummary) -> Drawn {
         ..18_000.0 => ("time (min)", 60.0),
         _ => ("time (h)", 3600.0),
     };
-    let caption =
-        format!("{}{}", pool.pool, if pool.is_inner { " (part of the pool above)" } else { "" });
+    let caption = format!(
+        "{}{}",
+        pool.pool,
+        pool.inside.map(|outer| format!(" (part of {outer})")).unwrap_or_default()
+    );
     let (mut chart, y_unit) =
         byte_axes(area, &caption, (x_name, start / x_unit..end / x_unit), pool.peak_bytes)?;
     let at = |ns: u64, bytes: u64| (seconds(ns) / x_unit, bytes as f64 / y_unit);

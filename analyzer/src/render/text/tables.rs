@@ -14,7 +14,7 @@ pub fn processes(page: &mut Page, summary: &Summary, rows: usize) {
     if shown.len() < 2 {
         return;
     }
-    shown.sort_by_key(|process| std::cmp::Reverse(process.largest_peak_bytes));
+    shown.sort_by_key(|process| std::cmp::Reverse(process.largest_peak_bytes()));
     shown.truncate(rows);
     page.gap();
     let heading = format!(
@@ -23,8 +23,8 @@ pub fn processes(page: &mut Page, summary: &Summary, rows: usize) {
     );
     page.line(&[(STRONG, &heading)]);
     for process in &shown {
-        let largest = process.pools.iter().rev().max_by_key(|pool| pool.peak_bytes);
-        let (peak, pool) = largest
+        let (peak, pool) = process
+            .largest_pool()
             .map(|pool| {
                 (
                     format!("{}{}", about(pool.estimated), size(pool.peak_bytes)),
@@ -59,7 +59,7 @@ pub fn pools(page: &mut Page, process: &Process, name_process: bool) {
     )]);
     for pool in &process.pools {
         let name = match pool.pool.kind {
-            _ if pool.is_inner => format!("  of which {}", pool.pool),
+            _ if pool.inside.is_some() => format!("  of which {}", pool.pool),
             PoolKind::Mmap => "mmap (may be untouched)".into(),
             _ => pool.pool.to_string(),
         };
@@ -109,11 +109,7 @@ pub fn contents(
     page.line(&[(FAINT, &format!("{:>6}{:>11}{noun:>11}  where", "site", "size"))]);
     for (row, line) in shown.iter().zip(&lines) {
         let figures = figures(&row.place.number.to_string(), row.amount);
-        let mark = if summary.leaks.iter().any(|leak| leak.place.number == row.place.number) {
-            "  LEAK"
-        } else {
-            ""
-        };
+        let mark = if summary.leaks_at(&row.place) { "  LEAK" } else { "" };
         let code = words::fit(
             &words::code(&row.place),
             COLUMNS.saturating_sub(figures.len() + width + mark.len()),

@@ -8,3 +8,4 @@
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __builtin_align__(bytes) __align__(bytes)
 #define CUDARTAPI
+#define CUDARTAPI_CDECL
