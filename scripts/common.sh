@@ -12,7 +12,7 @@ fail() {
 }
 
 build() {
-    command -v cargo >/dev/null || fail "cargo was not found; install Rust 1.89 or newer"
+    command -v cargo >/dev/null || fail "cargo was not found; install a current Rust"
     cargo build --release --locked --target-dir target
 }
 

@@ -68,3 +68,9 @@ def test_the_tables_are_those_of_the_process_that_leaks():
     parent = "import os, sys; kept = bytes(200 << 20); os.system(f'{sys.executable} job.py')"
     record(sys.executable, "-c", parent)
     assert f"MEMORY of pid {summary()['leaks'][0]['pid']}" in text()
+
+
+def test_a_short_helper_that_builds_up_its_data_and_exits_is_no_suspect():
+    Path("job.py").write_text(LOOP.format("kept.append(bytes(100_000))"))
+    record("sh", "-c", f"{sys.executable} job.py; sleep 5")
+    assert summary()["leaks"] == []

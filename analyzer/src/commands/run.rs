@@ -93,7 +93,8 @@ fn supervise(command: &mut Command) -> anyhow::Result<(u32, ExitStatus)> {
 
 /// The trace that process `pid` began: `out`, or one beside it if another job had that name.
 fn find_trace(out: &Path, pid: u32, started_unix_s: u64) -> anyhow::Result<PathBuf> {
-    let folder = out.parent().filter(|folder| *folder != "").unwrap_or(Path::new("."));
+    let folder =
+        out.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let stem = out.file_stem().unwrap_or_default().as_bytes();
     let names =
         std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.file_name());

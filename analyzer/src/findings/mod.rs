@@ -111,7 +111,7 @@ impl Summary {
 
     /// Adds what is wrong with one program.
     fn examine(&mut self, sites: &Sites<'_>) -> Judged {
-        let (judged, mut leaks) = leaks::find(sites);
+        let (judged, mut leaks) = leaks::find(sites, self.warnings.last_event_ns);
         for error in out_of_memory::of(sites) {
             // A leak can fill a GPU before the run is long enough to be judged as a whole.
             if let Cause::Leak(leak, _) = &error.cause
@@ -127,7 +127,7 @@ impl Summary {
     }
 
     /// The process that the text and the charts show in full: the one in the worst trouble, or
-    /// else the one that used most memory.
+    /// else the largest, of those with tensors if there are any.
     pub fn main_process(&self) -> Option<&Process> {
         let in_trouble = self
             .out_of_memory
@@ -135,10 +135,13 @@ impl Summary {
             .map(|error| error.pid)
             .or(self.leaks.first().map(|leak| leak.pid));
         // Of equals, the earliest.
-        self.processes
-            .iter()
-            .rev()
-            .max_by_key(|process| (Some(process.pid) == in_trouble, process.largest_peak_bytes()))
+        self.processes.iter().rev().max_by_key(|process| {
+            (
+                Some(process.pid) == in_trouble,
+                process.pools.iter().any(|pool| pool.pool.kind.holds_tensors()),
+                process.largest_peak_bytes(),
+            )
+        })
     }
 
     /// Whether the site of `place` leaks in the main process.

@@ -59,8 +59,16 @@ pub struct PerStep {
     pub tensors: f64,
 }
 
-pub fn find(sites: &Sites<'_>) -> (Judged, Vec<Leak>) {
+/// `run_ns` is the length of the whole run.
+pub fn find(sites: &Sites<'_>, run_ns: u64) -> (Judged, Vec<Leak>) {
     let (program, points) = (sites.program, floors::points(sites, u64::MAX));
+    let ended_well = program.ending.is_some_and(|ending| ending.how == How::Exit(0));
+    // A compiler or another tool that the job calls builds up its data and exits. That is no loop.
+    let lived_ns = program.last_event_ns.saturating_sub(program.identity.started_ns);
+    let has_tensors = program.pools.keys().any(|pool| pool.kind.holds_tensors());
+    if ended_well && !has_tensors && lived_ns < run_ns / 2 {
+        return (Judged::TooShort, Vec::new());
+    }
     let axes: Vec<_> =
         floors::by_step(points).into_iter().chain(floors::by_work(sites, points)).collect();
     let judged = match axes.first() {
@@ -69,7 +77,6 @@ pub fn find(sites: &Sites<'_>) -> (Judged, Vec<Leak>) {
         Some(axis) if program.steps == 0 => Judged::Seconds(axis.length()),
         _ => Judged::TooShort,
     };
-    let ended_well = program.ending.is_some_and(|ending| ending.how == How::Exit(0));
     (judged, search(sites, points, &axes, ended_well))
 }
 
