@@ -48,7 +48,13 @@ def test_a_death_by_a_leak_in_training_names_the_line_that_leaks(standin, alloca
     assert error["step"] == found["steps"] + 1
 
 
-@pytest.mark.parametrize("name", ["deep_model", "long_batch"])
+@pytest.mark.parametrize("name", ["same_input", "plain_list"])
+def test_a_death_by_a_leak_within_milliseconds_and_with_no_optimizer(standin, name):
+    found, error = death(JOB, name, **standin)
+    assert (error["cause"], found["leaks"][0]["site"]) == ("leak", error["site"])
+
+
+@pytest.mark.parametrize("name", ["deep_model", "large_model", "long_batch"])
 def test_a_true_peak_is_no_leak(standin, name):
     found, error = death(JOB, name, **standin)
     assert (error["cause"], error["site"]["line"]) == ("peak", line_with(JOB, f"# {name}"))

@@ -32,6 +32,24 @@ def training_leak():
         history.append(outputs.detach())
 
 
+def same_input():
+    """The stacks are those of deep_model, and nothing is allocated between two calls."""
+    model = nn.Sequential(nn.Sequential(nn.Linear(256, 256), nn.Tanh())).cuda()
+    inputs, outputs = torch.zeros(32_768, 256, device="cuda"), []
+    while True:
+        outputs.append(model(inputs))
+
+
+def plain_list():
+    blocks = []
+    while True:
+        blocks.append(block(100))
+
+
+def large_model():
+    nn.Sequential(*(nn.Linear(2048, 2048, device="cuda") for _ in range(99)))  # large_model
+
+
 def long_batch():
     model = nn.Linear(64, 4096).cuda()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

@@ -5,11 +5,11 @@
 
 use bytemuck::Zeroable;
 use memshim_trace::context::{ContextId, Label};
-use memshim_trace::event::Event;
 
+use super::backward;
+use super::passes::Passes;
 use super::python::{Frame, Position, Python};
 use super::table::{self, Table};
-use super::{backward, landmarks};
 use crate::recording::Pen;
 
 /// A deeper stack loses its outer frames, and says so.
@@ -30,8 +30,7 @@ pub struct Cache {
     last_depth: usize,
     /// The epoch and the first context under which `last` was found.
     last_basis: (u32, u32),
-    /// If `last` is in a module: the context that called the outermost one, plus one.
-    pass_caller: u32,
+    pub passes: Passes,
     edges: Edges,
 }
 
@@ -96,24 +95,9 @@ impl Cache {
             backward::notice(pen, innermost.code, context);
         }
         if !is_unchanged {
-            self.notice_pass(pen, depth);
+            self.passes.notice_stack(pen, self.last.get(..depth)?);
         }
         Some(context)
-    }
-
-    /// Tells a loop over a model from one long forward pass, where no optimizer does. A pass goes
-    /// uncounted if nothing at all was allocated between it and the last.
-    fn notice_pass(&mut self, pen: &mut Pen<'_>, depth: usize) {
-        let (module_call, frames) =
-            (landmarks::module_call(), self.last.get(..depth).unwrap_or_default());
-        let outermost = frames.windows(2).find_map(|pair| match pair {
-            [(_, caller), (callee, _)] => (callee.code == module_call).then_some(caller + 1),
-            _ => None,
-        });
-        let caller = outermost.unwrap_or(0);
-        if std::mem::replace(&mut self.pass_caller, caller) != caller && caller != 0 {
-            pen.write(Event::Pass);
-        }
     }
 
     #[inline(never)]

@@ -10,6 +10,7 @@ pub struct Layout {
     pub cframe_frame: Option<usize>,
     pub frame_previous: usize,
     pub frame_code: usize,
+    pub frame_locals: usize,
     /// A pointer to the instruction; in 3.10 its index, as an `int`.
     pub frame_instruction: usize,
     /// Absent in 3.10, whose frames are objects.
@@ -33,6 +34,7 @@ pub struct InlineFrames {
 pub const OBJECT_TYPE: usize = 8;
 pub const TYPE_BASIC_SIZE: usize = 32;
 pub const TYPE_DEALLOC: usize = 48;
+pub const CELL_CONTENTS: usize = 16;
 pub const STRING_LENGTH: usize = 16;
 pub const STRING_STATE: usize = 32;
 
@@ -46,6 +48,7 @@ const V3_10: Layout = Layout {
     cframe_frame: None,
     frame_previous: 24,
     frame_code: 32,
+    frame_locals: 352,
     frame_instruction: 96,
     inline_frames: None,
     code_size: 176,
@@ -61,6 +64,7 @@ const V3_11: Layout = Layout {
     thread_frame: 56,
     cframe_frame: Some(8),
     frame_previous: 48,
+    frame_locals: 72,
     frame_instruction: 56,
     inline_frames: Some(InlineFrames { frame_owner: 69, code_first_traceable: 168 }),
     code_size: 184,
@@ -93,6 +97,7 @@ const V3_13: Layout = Layout {
 
 const V3_14: Layout = Layout {
     minor: 14,
+    frame_locals: 80,
     inline_frames: Some(InlineFrames { frame_owner: 74, code_first_traceable: 192 }),
     code_size: 208,
     ..V3_13

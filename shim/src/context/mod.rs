@@ -9,6 +9,7 @@ mod cache;
 mod landmarks;
 mod layout;
 pub mod operator;
+mod passes;
 pub mod python;
 mod table;
 
@@ -46,9 +47,10 @@ fn find(pen: &mut Pen<'_>, top: Option<Frame>) -> Option<ContextId> {
         None => cache::with(pen, |cache, pen| {
             let stack = cache.stack(pen, top)?;
             let Some(operator) = operator else { return Some(stack) };
-            cache
-                .operator(pen, stack, operator.name())
-                .inspect(|context| operator.set_context(*context))
+            let context = cache.operator(pen, stack, operator.name())?;
+            operator.set_context(context);
+            cache.passes.notice_operator(pen, top, context);
+            Some(context)
         })?,
     };
     if pen.thread.backing.is_set() {
