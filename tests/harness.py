@@ -6,7 +6,10 @@ import os
 import shutil
 import subprocess
 import time
+from functools import partial
 from pathlib import Path
+
+import interpreters
 
 TESTS = Path(__file__).resolve().parent
 ROOT = TESTS.parent
@@ -121,6 +124,12 @@ def built_once(name, inputs, make):
             make(folder)
             stamp.touch()
     return folder
+
+
+def conda_python(version):
+    """The folder that has `python`, which is static, and `python-shared`."""
+    make = partial(interpreters.make, version)
+    return built_once(f"python{version}", [TESTS / "interpreters.py"], make) / "bin"
 
 
 def compiled(source, *flags):

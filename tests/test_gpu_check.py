@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import ROOT, TESTS, built_once, run
+from harness import ROOT, TESTS, built_once, conda_python, run
 
 
 def table(python, *arguments, **variables):
@@ -29,17 +29,17 @@ def test_it_can_fail(standin):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("torch", "cuda", "passes"),
+    ("version", "torch", "cuda", "passes"),
     [
-        ("2.0.1", "cu11==11.7.99", 13),
-        ("2.4.1", "cu12==12.1.105", 15),
-        ("2.8.0", "cu12==12.8.90", 15),
+        ("3.11", "2.0.1", "cu11==11.7.99", 13),
+        ("3.12", "2.4.1", "cu12==12.1.105", 15),
+        ("3.10", "2.8.0", "cu12==12.8.90", 15),
     ],
 )
-def test_an_older_torch_passes_too(torch, cuda, passes):
+def test_an_older_torch_passes_too(version, torch, cuda, passes):
     def make(folder):
         # Of NVIDIA's wheels only the runtime's is needed, for its headers.
-        run(sys.executable, "-m", "venv", folder)
+        run(conda_python(version) / "python", "-m", "venv", folder)
         pip = folder / "bin/pip", "install", "--quiet"
         run(*pip, "--no-deps", f"torch=={torch}", f"nvidia-cuda-runtime-{cuda}")
         run(

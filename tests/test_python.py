@@ -2,7 +2,6 @@
 
 import json
 import sys
-from functools import partial
 from pathlib import Path
 
 import interpreters
@@ -10,9 +9,9 @@ import pytest
 from harness import (
     MIB,
     TESTS,
-    built_once,
     by_line,
     compiled,
+    conda_python,
     pool,
     record,
     rows,
@@ -27,9 +26,7 @@ from harness import (
 )
 def python(request):
     version, form = request.param
-    recipe = [TESTS / "interpreters.py"]
-    prefix = built_once(f"python{version}", recipe, partial(interpreters.make, version))
-    path = prefix / "bin" / ("python" if form == "static" else "python-shared")
+    path = conda_python(version) / ("python" if form == "static" else "python-shared")
     assert ("libpython" in run("readelf", "--dynamic", path).stdout) == (form == "shared")
     return path
 

@@ -134,8 +134,9 @@ def share_of_gpu(parts: int) -> int:
 def leak() -> Truth:
     """Dies: an evaluation loop keeps every output."""
     model, rows = nn.Linear(8, 1024).cuda(), share_of_gpu(40) // 4096
+    inputs = torch.zeros(rows, 8, device=0)
     while True:
-        kept.append(model(torch.zeros(rows, 8, device=0)))  # LEAKS
+        kept.append(model(inputs))  # LEAKS
 
 
 def fragments() -> Truth:
@@ -160,8 +161,8 @@ def step_time() -> Truth:
     """A launch-bound loop, the worst case. With `history`, under torch's own recorder."""
     if "history" in sys.argv:
         # torch 2.0 has no default for whether to record.
-        is_old = torch.__version__.startswith("2.0.")
-        torch.cuda.memory._record_memory_history(*[True] if is_old else [])
+        arguments: list[Any] = [True] if torch.__version__.startswith("2.0.") else []
+        torch.cuda.memory._record_memory_history(*arguments)
     layers = [nn.Sequential(nn.Linear(256, 256), nn.LayerNorm(256), nn.ReLU()) for _ in range(8)]
     model, inputs = nn.Sequential(*layers).cuda(), torch.randn(32, 256, device=0)
     times = []

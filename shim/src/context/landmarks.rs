@@ -5,9 +5,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::python::{Position, Python};
 
-/// Files and names. First the call of a module; then the ways into autograd's engine, of which
-/// newer versions of torch have the first and older ones the others.
-const LANDMARKS: [(&str, &str); 4] = [
+/// Files and names. First the two ways into a module, then the three into autograd's engine. In
+/// each group, only newer versions of torch have the first.
+const LANDMARKS: [(&str, &str); 5] = [
+    ("torch/nn/modules/module.py", "_wrapped_call_impl"),
     ("torch/nn/modules/module.py", "_call_impl"),
     ("torch/autograd/graph.py", "_engine_run_backward"),
     ("torch/autograd/__init__.py", "backward"),
@@ -15,7 +16,7 @@ const LANDMARKS: [(&str, &str); 4] = [
 ];
 
 /// Their code objects, once seen.
-static CODES: [AtomicUsize; 4] = [const { AtomicUsize::new(0) }; 4];
+static CODES: [AtomicUsize; 5] = [const { AtomicUsize::new(0) }; 5];
 
 /// Call it for each new code object.
 pub fn learn(python: &Python, at: Position) {
@@ -32,10 +33,13 @@ pub fn learn(python: &Python, at: Position) {
 /// The code that calls a module, or 0 before any module was called.
 #[inline]
 pub fn module_call() -> usize {
-    CODES[0].load(Relaxed)
+    match CODES[0].load(Relaxed) {
+        0 => CODES[1].load(Relaxed),
+        wrapper => wrapper,
+    }
 }
 
 #[inline]
 pub fn enters_autograd(code: usize) -> bool {
-    CODES.iter().skip(1).any(|known| known.load(Relaxed) == code)
+    CODES.iter().skip(2).any(|known| known.load(Relaxed) == code)
 }

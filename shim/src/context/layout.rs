@@ -34,7 +34,6 @@ pub struct InlineFrames {
 pub const OBJECT_TYPE: usize = 8;
 pub const TYPE_BASIC_SIZE: usize = 32;
 pub const TYPE_DEALLOC: usize = 48;
-pub const CELL_CONTENTS: usize = 16;
 pub const STRING_LENGTH: usize = 16;
 pub const STRING_STATE: usize = 32;
 

@@ -16,7 +16,6 @@ use crate::symbols::{self, Symbol};
 pub struct Python {
     layout: Layout,
     code_type: usize,
-    cell_type: usize,
     this_thread: unsafe extern "C" fn() -> usize,
     finalizing: unsafe extern "C" fn() -> c_int,
     line_at: unsafe extern "C" fn(usize, c_int) -> c_int,
@@ -90,7 +89,6 @@ impl Python {
             Some(Self {
                 layout,
                 code_type,
-                cell_type: symbols::global(c"PyCell_Type")?.0,
                 this_thread: symbols::global(c"PyGILState_GetThisThreadState")?.function(),
                 finalizing: symbols::global(finalizing)?.function(),
                 line_at: symbols::global(c"PyCode_Addr2Line")?.function(),
@@ -158,20 +156,18 @@ impl Python {
         (count, true)
     }
 
-    /// The address of `self` in the innermost call of the method whose code is `code`.
+    /// The address of `self` in the innermost call of the method whose code is `code`. No closure
+    /// may use it, or it lies in a cell instead.
     pub fn self_of(&self, top: Frame, code: usize) -> Option<usize> {
         let layout = &self.layout;
-        // SAFETY: these are live frames of this thread. A method has a first local, which is null
-        // or an object that the frame keeps alive, and is a cell if a closure uses it.
+        // SAFETY: these are live frames of this thread. A method has a first local.
         unsafe {
             let previous =
                 |frame: &usize| Some(read(*frame, layout.frame_previous)).filter(|at| *at != 0);
             let mut frames = std::iter::successors(Some(top.0.get()), previous);
             let frame =
                 frames.find(|frame| read::<usize>(*frame, layout.frame_code) & !3 == code)?;
-            let local = NonZeroUsize::new(read::<usize>(frame, layout.frame_locals) & !3)?.get();
-            let is_cell = read::<usize>(local, layout::OBJECT_TYPE) == self.cell_type;
-            Some(if is_cell { read(local, layout::CELL_CONTENTS) } else { local })
+            Some(read::<usize>(frame, layout.frame_locals) & !3).filter(|object| *object != 0)
         }
     }
 
