@@ -1,7 +1,7 @@
 //! Contexts: what the program was doing when it allocated a block.
 //!
 //! The contexts of a program form a tree. A path from the root reads like a traceback: Python
-//! frames from the outermost in, then the operator. A block names one node.
+//! frames from the outermost in, then the module, then the operator. A block names one node.
 
 use serde::{Deserialize, Serialize};
 
@@ -47,6 +47,19 @@ pub enum Label {
     Backing,
     /// Stands for the outer frames of a stack that was too deep to keep whole.
     FramesLeftOut,
+    /// The innermost module that is running. It names a node that is a `Part`.
+    Module(ContextId),
+    /// A module, under the one that it is a part of. A whole model lies under the root, and its
+    /// name only tells it from others of its class.
+    Part { name: NameId, class: NameId },
+    /// A node of autograd's graph. It lies under the operator that made it, where that is known.
+    Backward(NameId),
+    /// A `record_function` scope. It lies under the root, and no block names it.
+    Mark(NameId),
+    /// A frame of machine code: an address within its call, as the library's file counts it.
+    Native { library: NameId, build_id: NameId, offset: u32 },
+    /// The native frames below are known for a sample only of the blocks that they made.
+    Sampled,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -7,7 +7,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::context::{Context, ContextId};
 use crate::gpu;
+use crate::module::{Fact, Weight};
 use crate::pool::{Pool, PoolKind};
+use crate::shape::Shape;
+use crate::steps::Signal;
 
 /// Tells a thread from the other live threads of its process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -26,6 +29,28 @@ pub enum Event<'a> {
         kind: PoolKind,
         address: u64,
     },
+    /// An allocation in a pool of tensors.
+    Tensor {
+        pool: Pool,
+        address: u64,
+        size: u64,
+        context: ContextId,
+        shape: Option<Shape>,
+    },
+    /// `by` is the operator that is running, or the root.
+    TensorRelease {
+        kind: PoolKind,
+        address: u64,
+        by: ContextId,
+    },
+    /// So many bytes of the tensor at `address` go into a model.
+    Input {
+        address: u64,
+        bytes: u64,
+    },
+    /// An operator, a module or a mark begins.
+    Call(ContextId),
+    Return(ContextId),
     /// A release that the thread can still undo, for a call that may fail (`realloc`).
     Lift {
         kind: PoolKind,
@@ -56,12 +81,9 @@ pub enum Event<'a> {
     Name(&'a [u8]),
     /// Defines the next `ContextId`.
     Context(Context),
-    /// An optimizer finished a step.
-    Step,
+    Tick(Signal),
     /// The script is over and the interpreter is about to tear itself down.
     ScriptEnd,
-    /// A module was called from outside any other.
-    Pass,
     Note(Note),
 }
 
@@ -72,6 +94,8 @@ pub enum Note {
     Gpu(gpu::Identity),
     OutOfMemory(gpu::Failure),
     Retry { request: gpu::Request, withdraws: bool },
+    Module(ContextId, Fact),
+    Weight { address: u64, weight: Weight },
 }
 
 /// Something that the shim could not see in a program. The order is part of the file format.
@@ -91,4 +115,10 @@ pub enum BlindSpot {
     Managed,
     /// A function of the CUDA driver could not be wrapped: what it allocates is missing.
     UnknownDriver,
+    /// A torch whose tensors are not laid out as we know: no parameters, no shapes of modules.
+    UnknownTensors,
+    /// A torch whose scopes are not laid out as we know: backward is not tied to forward.
+    UnknownGraph,
+    /// Native stacks were asked for, but the C library cannot say where code lies.
+    NoUnwinding,
 }

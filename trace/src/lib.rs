@@ -10,10 +10,14 @@ pub mod file;
 pub mod fold;
 pub mod gpu;
 pub mod model;
+pub mod module;
 pub mod origin;
 pub mod pool;
 pub mod record;
 pub mod ring;
+pub mod shape;
+pub mod steps;
+pub mod story;
 
 /// A map that needs neither a random seed nor thread-local storage, so that hooks can use it.
 pub type Map<K, V> = hashbrown::HashMap<K, V, foldhash::fast::FixedState>;

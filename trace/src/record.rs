@@ -7,7 +7,10 @@ use serde::{Deserialize, Serialize};
 use crate::context::{Context, ContextId, NameId};
 use crate::event::BlindSpot;
 use crate::gpu::GpuRecord;
+use crate::module::Fact;
 use crate::pool::{Amount, Pool, PoolKind};
+use crate::steps::Signal;
+use crate::story::Chapter;
 
 /// Ids count up from 0 in the order of the [`Record::Program`]s.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -31,13 +34,15 @@ pub enum Record {
     /// Processes of the tree that could not be recorded, in all so far.
     Untraced(u64),
     Gpu(ProgramId, GpuRecord),
+    Story(ProgramId, Chapter),
+    Module(ProgramId, ContextId, Fact),
     /// Nothing follows.
     Finished(Finish),
 }
 
 impl Record {
     /// Records with a higher tag come from a newer memshim, and are skipped.
-    pub const LAST_TAG: u8 = 11;
+    pub const LAST_TAG: u8 = 13;
 }
 
 /// The first record.
@@ -76,8 +81,8 @@ pub struct Interval {
     pub start_ns: u64,
     pub end_ns: u64,
     pub mark: Option<Mark>,
-    /// Calls of a module from outside any other.
-    pub passes: u64,
+    /// How often each signal ticked, the mark included.
+    pub ticks: Vec<(Signal, u64)>,
     /// The pools that had events.
     pub pools: Vec<PoolChange>,
 }
@@ -85,7 +90,7 @@ pub struct Interval {
 /// The event that closed an interval.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Mark {
-    Step,
+    Tick(Signal),
     ScriptEnd,
 }
 

@@ -9,6 +9,8 @@ use memshim_trace::fold::{Blocks, Fold};
 use memshim_trace::model::{State, Trace};
 use memshim_trace::pool::{Amount, Pool, PoolKind};
 use memshim_trace::record::{Finish, Program, ProgramId, Record};
+use memshim_trace::steps::Signal;
+use memshim_trace::story::Entry;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -136,7 +138,7 @@ impl Naive {
             ],
             Action::Step => {
                 self.steps += 1;
-                vec![Event::Step]
+                vec![Event::Tick(Signal::Optimizer)]
             }
             Action::ScriptEnd => {
                 self.at_script_end = self.at_script_end.take().or(Some(self.contents()));
@@ -182,9 +184,7 @@ fn record(actions: &[Action], naive: &mut Naive) -> (Vec<u8>, Vec<usize>) {
         }
         if matches!(action, Action::Resume) {
             let mut blocks = Blocks::default();
-            for (address, block) in copy.iter() {
-                blocks.replay(memshim_trace::fold::BlockChange::Born(address, block));
-            }
+            copy.as_changes().for_each(|change| blocks.replay(change));
             fold = Fold::resume(id, &Trace::read(&file[..]).unwrap().programs[0], blocks);
         }
     }
@@ -210,8 +210,28 @@ proptest! {
         let trace = Trace::read(&record(&actions, &mut naive).0[..]).unwrap();
         let program = &trace.programs[0];
         prop_assert_eq!(trace.state, State::Finished(Finish::ByRecorder));
-        prop_assert_eq!(program.steps, naive.steps);
+        prop_assert_eq!(program.ticks.steps(Signal::Optimizer), naive.steps);
         prop_assert!(program.pools.keys().eq(naive.allocated.keys()));
+
+        let (mut tensors, mut highs) = (Vec::new(), BTreeMap::new());
+        for entry in program.story.entries() {
+            match entry {
+                Entry::Made(form) => tensors.push(Some(program.story.forms[form as usize])),
+                Entry::Freed { ago, .. } => {
+                    let number = tensors.len() - ago as usize;
+                    prop_assert!(tensors[number].take().is_some());
+                }
+                _ => continue,
+            }
+            for pool in program.pools.keys().filter(|pool| pool.kind.holds_tensors()) {
+                let alive = tensors.iter().flatten().filter(|form| form.pool == *pool);
+                let high = highs.entry(*pool).or_insert(0);
+                *high = alive.map(|form| form.size).sum::<u64>().max(*high);
+            }
+        }
+        for (pool, high) in highs {
+            prop_assert_eq!(high, bytes(&naive.peaks[&pool]), "the story tells the same");
+        }
 
         let mut live = naive.at_script_end.clone().unwrap_or(naive.contents());
         for (pool, state) in &program.pools {
@@ -277,8 +297,10 @@ fn thinning_keeps_a_spike_and_a_dip_of_one_event() {
     let trace = Trace::read(&record(&actions, &mut Naive::default()).0[..]).unwrap();
     let points = trace.programs[0].history.points();
     assert!((1024..=2048).contains(&points.len()));
+    let mut steps = 0..points[0].ticks(Signal::Optimizer);
     for point in &points[1..] {
-        let has = |step| (point.steps_before..point.steps_after).contains(&step);
+        steps = steps.end..steps.end + point.ticks(Signal::Optimizer);
+        let has = |step| steps.contains(&step);
         let heap = &point.pools[0];
         assert_eq!(heap.high_bytes, if has(7_777) { 5100 } else { 101 });
         assert_eq!(heap.low_bytes, if has(13_333) { 0 } else { 100 });

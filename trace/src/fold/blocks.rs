@@ -24,6 +24,8 @@ pub struct Block {
 pub enum BlockChange {
     Born(u64, Block),
     Died(PoolKind, u64),
+    /// The tensor at an address has this number in the story, and this size.
+    Numbered(u64, (u64, u64)),
 }
 
 const SLOT_BITS: u32 = 11;
@@ -48,6 +50,8 @@ fn slot_of(address: u64) -> usize {
 #[derive(Default)]
 pub struct Blocks {
     tables: [Table; PoolKind::ALL.len()],
+    /// By a tensor's address: its number in the story, and its size.
+    pub(super) numbers: Map<u64, (u64, u64)>,
     changes: Vec<BlockChange>,
 }
 
@@ -121,6 +125,10 @@ impl Blocks {
             let newest = table.newest.iter_mut().filter_map(Option::take);
             for (address, block) in table.young.drain().chain(newest) {
                 changes.push(BlockChange::Born(address, block));
+                if block.pool.kind.holds_tensors() {
+                    let number = self.numbers.get(&address);
+                    changes.extend(number.map(|number| BlockChange::Numbered(address, *number)));
+                }
                 stale.extend(table.old.insert(address, block).map(|stale| (address, stale)));
             }
             // After a burst, get back into the cache.
@@ -145,8 +153,18 @@ impl Blocks {
             BlockChange::Died(kind, address) => {
                 let table = &mut self.tables[kind as usize];
                 table.old.remove(&address).or_else(|| table.ranges.remove(&address));
+                if kind.holds_tensors() {
+                    self.numbers.remove(&address);
+                }
             }
+            BlockChange::Numbered(address, number) => _ = self.numbers.insert(address, number),
         }
+    }
+
+    /// The changes that bring an empty copy up to date.
+    pub fn as_changes(&self) -> impl Iterator<Item = BlockChange> + '_ {
+        let numbers = self.numbers.iter().map(|(at, number)| BlockChange::Numbered(*at, *number));
+        self.iter().map(|(address, block)| BlockChange::Born(address, block)).chain(numbers)
     }
 
     /// In the order of the kinds of pool.
@@ -162,8 +180,9 @@ impl Blocks {
             .chain(table.newest.iter().flatten().copied())
     }
 
-    /// As of the last checkpoint.
+    /// The length of [`Self::as_changes`] as of the last checkpoint.
     pub fn count(&self) -> usize {
-        self.tables.iter().map(|table| table.old.len() + table.ranges.len()).sum()
+        self.tables.iter().map(|table| table.old.len() + table.ranges.len()).sum::<usize>()
+            + self.numbers.len()
     }
 }

@@ -8,10 +8,14 @@
 mod blocks;
 mod devices;
 mod ledger;
+mod teller;
+mod ticks;
 
 pub use blocks::{Block, BlockChange, Blocks};
 use devices::Devices;
 use ledger::Ledger;
+use teller::Teller;
+use ticks::Ticks;
 
 use crate::Map;
 use crate::context::{Context, ContextId, Label, MAX_CONTEXTS};
@@ -19,6 +23,8 @@ use crate::event::{Event, Note, ThreadToken};
 use crate::gpu::GpuRecord;
 use crate::pool::{Pool, PoolKind};
 use crate::record::{Interval, Mark, ProgramId, Record};
+use crate::steps::Signal;
+use crate::story::{Entry, Form};
 
 /// An interval lasts a thousandth of the program's age, and at least this long.
 const SHORTEST_INTERVAL_NS: u64 = 2_000_000;
@@ -29,14 +35,15 @@ pub struct Fold {
     blocks: Blocks,
     ledgers: Vec<Ledger>,
     devices: Devices,
-    /// By context, less one: whether it is labelled as backing.
-    backing: Vec<bool>,
+    teller: Teller,
+    ticks: Ticks,
+    /// By context, less one: its parent, and whether it is labelled as backing.
+    tree: Vec<(ContextId, bool)>,
     /// What each thread's latest lift took.
     lifted: Map<ThreadToken, Vec<(u64, Block)>>,
     /// The start of the open interval, and when it is due to close.
     open: Option<(u64, u64)>,
     now_ns: u64,
-    passes: u64,
     script_ended: bool,
     names: Vec<Vec<u8>>,
     contexts: Vec<Context>,
@@ -51,9 +58,10 @@ impl Fold {
             blocks: Blocks::default(),
             ledgers: Vec::new(),
             devices: Devices::default(),
-            backing: Vec::new(),
+            teller: Teller::default(),
+            ticks: Ticks::default(),
+            tree: Vec::new(),
             lifted: Map::default(),
-            passes: 0,
             open: None,
             now_ns: started_ns,
             script_ended: false,
@@ -74,8 +82,9 @@ impl Fold {
         for (device, gpu) in &program.gpus {
             fold.devices.inherit_peak(*device, gpu.peak);
         }
-        fold.backing =
-            program.contexts().iter().map(|context| context.label == Label::Backing).collect();
+        fold.tree = program.contexts().iter().map(branch).collect();
+        fold.teller = Teller::resume(&program.story);
+        fold.ticks = Ticks::resume(&program.ticks, |context| fold.node(context).0);
         // Segments come before the tensors that lie in them.
         for (address, block) in blocks.iter() {
             fold.ledger(block.pool).inherit(block.context, block.size);
@@ -95,14 +104,11 @@ impl Fold {
         }
         self.now_ns = time_ns;
         match event {
-            Event::Allocate { pool, address, size, context } => {
+            Event::Allocate { pool, address, size, context } if !pool.kind.holds_tensors() => {
                 self.allocate(address, Block { size, context, pool });
             }
-            Event::Release { kind, address } => {
-                // An unknown block was inherited through fork, or is older than the shim.
-                if let Some(block) = self.blocks.remove(kind, address) {
-                    self.count_out(address, block);
-                }
+            Event::Release { kind, address } if !kind.holds_tensors() => {
+                self.release(kind, address)
             }
             rare => self.apply_rare(rare),
         }
@@ -111,7 +117,25 @@ impl Fold {
     #[inline(never)]
     fn apply_rare(&mut self, event: Event<'_>) {
         match event {
-            Event::Allocate { .. } | Event::Release { .. } => self.apply(self.now_ns, event),
+            Event::Allocate { pool, address, size, context } => {
+                self.apply_rare(Event::Tensor { pool, address, size, context, shape: None })
+            }
+            Event::Release { kind, address } => {
+                self.apply_rare(Event::TensorRelease { kind, address, by: ContextId::ROOT })
+            }
+            Event::Tensor { pool, address, size, context, shape } => {
+                let context = self.known(context);
+                self.teller.made(&mut self.blocks, address, Form { pool, size, context, shape });
+                self.allocate(address, Block { size, context, pool });
+            }
+            Event::TensorRelease { kind, address, by } => {
+                let by = self.known(by);
+                self.teller.freed(&mut self.blocks, address, by);
+                self.release(kind, address);
+            }
+            Event::Input { address, bytes } => self.teller.input(&self.blocks, address, bytes),
+            Event::Call(context) => self.teller.tell(Entry::Call(self.known(context))),
+            Event::Return(context) => self.teller.tell(Entry::Return(self.known(context))),
             Event::Lift { kind, address, thread } => {
                 let lifted = self.lifted.entry(thread).or_default();
                 lifted.clear();
@@ -136,19 +160,25 @@ impl Fold {
             }
             Event::Name(name) => self.names.push(name.to_vec()),
             Event::Context(context) => {
-                self.backing.push(context.label == Label::Backing);
+                self.tree.push(branch(&context));
                 self.contexts.push(context);
             }
-            Event::Pass => self.passes += 1,
-            Event::Step => self.close(Some(Mark::Step)),
+            Event::Tick(signal) => self.tick(signal),
             // Several threads can notice the end at once.
             Event::ScriptEnd if self.script_ended => {}
             Event::ScriptEnd => {
                 self.script_ended = true;
                 self.note_books();
+                self.teller.tell(Entry::ScriptEnd);
                 self.close(Some(Mark::ScriptEnd));
             }
             Event::Note(Note::Blind(spot)) => self.records.push(Record::Blind(self.program, spot)),
+            Event::Note(Note::Module(module, fact)) => {
+                self.records.push(Record::Module(self.program, self.known(module), fact))
+            }
+            Event::Note(Note::Weight { address, weight }) => {
+                self.teller.weight(&self.blocks, address, weight)
+            }
             Event::Note(Note::Gpu(identity)) => self.note_gpu(GpuRecord::Identity(identity)),
             Event::Note(Note::Retry { request, withdraws }) => {
                 self.note_gpu(GpuRecord::Retry { request, withdraws })
@@ -162,6 +192,32 @@ impl Fold {
                 self.note_gpu(GpuRecord::OutOfMemory(post_mortem));
             }
         }
+    }
+
+    fn tick(&mut self, signal: Signal) {
+        let signal = match signal {
+            Signal::Loop(context) => {
+                self.ticks.name_loop(self.node(context).0, self.known(context))
+            }
+            other => other,
+        };
+        let is_ripe = self.open.is_some_and(|(start, due)| self.now_ns >= start.midpoint(due));
+        if let Some(ends_interval) = self.ticks.add(signal, self.now_ns, is_ripe) {
+            self.teller.tell(Entry::Tick(signal));
+            if ends_interval {
+                self.close(Some(Mark::Tick(signal)));
+            }
+        }
+    }
+
+    /// The root in place of a context that was never defined.
+    fn known(&self, context: ContextId) -> ContextId {
+        if context.0 as usize <= self.tree.len() { context } else { ContextId::ROOT }
+    }
+
+    #[inline]
+    fn node(&self, context: ContextId) -> (ContextId, bool) {
+        self.tree.get((context.0 as usize).wrapping_sub(1)).copied().unwrap_or_default()
     }
 
     fn note_gpu(&mut self, record: GpuRecord) {
@@ -213,6 +269,14 @@ impl Fold {
     }
 
     #[inline(always)]
+    fn release(&mut self, kind: PoolKind, address: u64) {
+        // An unknown block was inherited through fork, or is older than the shim.
+        if let Some(block) = self.blocks.remove(kind, address) {
+            self.count_out(address, block);
+        }
+    }
+
+    #[inline(always)]
     fn insert(&mut self, address: u64, block: Block) -> &mut Ledger {
         if Blocks::has_ranges(block.pool.kind) {
             // A mapping replaces whatever lay there, which for a restored one is its own remains.
@@ -243,8 +307,7 @@ impl Fold {
     #[inline(always)]
     fn count_on_device(&mut self, address: u64, block: Block, added: bool) {
         if block.pool.device.is_some() {
-            let is_segment =
-                self.backing.get((block.context.0 as usize).wrapping_sub(1)) == Some(&true);
+            let (_, is_segment) = self.node(block.context);
             self.devices.count(address, block, is_segment, added, self.now_ns);
         }
     }
@@ -287,10 +350,16 @@ impl Fold {
     fn close(&mut self, mark: Option<Mark>) {
         let start_ns = self.open.take().map_or(self.now_ns, |(start_ns, _)| start_ns);
         let pools: Vec<_> = self.ledgers.iter_mut().filter_map(Ledger::close).collect();
-        let passes = std::mem::take(&mut self.passes);
-        if !pools.is_empty() || mark.is_some() || passes > 0 {
-            let interval = Interval { start_ns, end_ns: self.now_ns, mark, passes, pools };
+        let ticks = self.ticks.close();
+        let chapter = self.teller.close(self.now_ns);
+        self.records.extend(chapter.map(|chapter| Record::Story(self.program, chapter)));
+        if !pools.is_empty() || mark.is_some() || !ticks.is_empty() {
+            let interval = Interval { start_ns, end_ns: self.now_ns, mark, ticks, pools };
             self.records.push(Record::Interval(self.program, interval));
         }
     }
+}
+
+fn branch(context: &Context) -> (ContextId, bool) {
+    (context.parent, context.label == Label::Backing)
 }

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use crate::context::ContextId;
 use crate::gpu::{Books, Identity, OutOfMemory, Reading};
 use crate::pool::Amount;
+use crate::steps::Tally;
 
 /// Enough that the latest is still there after the last few were withdrawn.
 const MOST_POST_MORTEMS: usize = 8;
@@ -26,8 +27,8 @@ pub struct Gpu {
 
 pub struct PostMortem {
     pub record: OutOfMemory,
-    /// Finished by then.
-    pub steps: u64,
+    /// Until then.
+    pub ticks: Tally,
     /// The device's tensors by context, or all that was reserved if it never had a tensor.
     pub alive: Vec<(ContextId, Amount)>,
     /// The allocations on the device until then.

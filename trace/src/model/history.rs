@@ -7,6 +7,7 @@
 use crate::context::ContextId;
 use crate::pool::{Amount, Pool};
 use crate::record::{Interval, Mark};
+use crate::steps::Signal;
 
 const MAX_POINTS: usize = 2048;
 
@@ -24,11 +25,9 @@ pub struct History {
 pub struct Point {
     pub start_ns: u64,
     pub end_ns: u64,
-    /// Steps that were finished at its start, and at its end.
-    pub steps_before: u64,
-    pub steps_after: u64,
-    /// Calls of a module from outside any other.
-    pub passes: u64,
+    ticks: Vec<(Signal, u64)>,
+    /// The event that it ends with.
+    pub mark: Option<Mark>,
     /// Whether it comes after the end of the script.
     pub teardown: bool,
     /// The pools that had events.
@@ -42,7 +41,7 @@ pub struct PoolPoint {
     pub allocations: u64,
     pub low_bytes: u64,
     pub high_bytes: u64,
-    pub live_bytes: u64,
+    pub live: Amount,
     /// In order of context. A context that is not listed ended as it began and was never lower.
     pub levels: Vec<Level>,
 }
@@ -61,19 +60,23 @@ impl History {
         &self.points
     }
 
-    pub(super) fn push(&mut self, point: Point) {
-        self.add(point);
+    /// `signal` is what gives the steps, as far as is known by now.
+    pub(super) fn push(&mut self, mut point: Point, signal: Option<Signal>) {
+        if signal.is_some_and(|signal| point.ticks(signal) > 0) {
+            point.weight = STEP_WEIGHT;
+        }
+        self.add(point, signal);
         while self.points.len() > MAX_POINTS {
             self.doublings += 1;
             for point in std::mem::take(&mut self.points) {
-                self.add(point);
+                self.add(point, signal);
             }
         }
     }
 
-    fn add(&mut self, mut point: Point) {
+    fn add(&mut self, mut point: Point, signal: Option<Signal>) {
         while let Some(mut last) =
-            self.points.pop_if(|last| last.can_absorb(&point, self.doublings))
+            self.points.pop_if(|last| last.can_absorb(&point, self.doublings, signal))
         {
             last.absorb(point);
             point = last;
@@ -83,33 +86,38 @@ impl History {
 }
 
 impl Point {
-    pub(super) fn new(interval: &Interval, steps: u64, teardown: bool) -> Self {
+    pub(super) fn new(interval: &Interval, teardown: bool) -> Self {
         Self {
             start_ns: interval.start_ns,
             end_ns: interval.end_ns,
-            steps_before: steps,
-            steps_after: steps + u64::from(interval.mark == Some(Mark::Step)),
-            passes: interval.passes,
+            ticks: interval.ticks.clone(),
+            mark: interval.mark,
             teardown,
             pools: Vec::with_capacity(interval.pools.len()),
-            weight: if interval.mark == Some(Mark::Step) { STEP_WEIGHT } else { 1 },
+            weight: 1,
         }
     }
 
-    fn ends_a_step(&self) -> bool {
-        self.steps_after > self.steps_before
+    pub fn ticks(&self, signal: Signal) -> u64 {
+        self.ticks.iter().find(|(counted, _)| *counted == signal).map_or(0, |(_, ticks)| *ticks)
     }
 
-    fn can_absorb(&self, later: &Self, doublings: u32) -> bool {
+    fn can_absorb(&self, later: &Self, doublings: u32, signal: Option<Signal>) -> bool {
+        let ends_a_step = |point: &Self| signal.is_some_and(|s| point.mark == Some(Mark::Tick(s)));
         (self.weight + later.weight) >> doublings == 0
             && self.teardown == later.teardown
-            && (!self.ends_a_step() || later.ends_a_step())
+            && (!ends_a_step(self) || ends_a_step(later))
     }
 
     fn absorb(&mut self, later: Self) {
-        (self.end_ns, self.steps_after) = (later.end_ns, later.steps_after);
+        (self.end_ns, self.mark) = (later.end_ns, later.mark);
         self.weight += later.weight;
-        self.passes = self.passes.saturating_add(later.passes);
+        for (signal, ticks) in later.ticks {
+            match self.ticks.iter_mut().find(|(own, _)| *own == signal) {
+                Some((_, own)) => *own = own.saturating_add(ticks),
+                None => self.ticks.push((signal, ticks)),
+            }
+        }
         for pool in later.pools {
             match self.pools.iter_mut().find(|own| own.pool == pool.pool) {
                 Some(own) => own.absorb(pool),
@@ -124,7 +132,7 @@ impl PoolPoint {
         self.allocations = self.allocations.saturating_add(later.allocations);
         self.low_bytes = self.low_bytes.min(later.low_bytes);
         self.high_bytes = self.high_bytes.max(later.high_bytes);
-        self.live_bytes = later.live_bytes;
+        self.live = later.live;
         self.levels.extend(later.levels);
         // Stable, so the earlier level of a context stays in front; and linear on two sorted runs.
         self.levels.sort_by_key(|level| level.context);

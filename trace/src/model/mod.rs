@@ -3,6 +3,7 @@
 mod gpus;
 mod history;
 mod pools;
+mod story;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
@@ -10,6 +11,7 @@ use std::io::Read;
 pub use gpus::{Gpu, PostMortem};
 pub use history::{History, Level, Point, PoolPoint};
 pub use pools::PoolState;
+pub use story::{Module, Story};
 
 use crate::Map;
 use crate::context::{Context, ContextId, Label, NameId};
@@ -19,6 +21,7 @@ use crate::file::{OpenError, Reader};
 use crate::gpu::GpuRecord;
 use crate::pool::{Amount, Pool, PoolKind};
 use crate::record::{self, Ending, Finish, Interval, Mark, ProgramId, Record};
+use crate::steps::{Signal, Tally};
 
 #[derive(Default)]
 pub struct Trace {
@@ -96,6 +99,12 @@ impl Trace {
             Record::Ended(id, ending) => self.program(id)?.ending = Some(ending),
             Record::Untraced(count) => self.untraced_processes = count,
             Record::Gpu(id, record) => self.program(id)?.note_gpu(record)?,
+            Record::Story(id, chapter) => self.program(id)?.read_chapter(chapter)?,
+            Record::Module(id, module, fact) => {
+                let program = self.program(id)?;
+                program.check([module])?;
+                program.modules.entry(module).or_default().learn(fact);
+            }
             Record::Finished(finish) => self.state = State::Finished(finish),
         }
         Ok(())
@@ -114,7 +123,11 @@ pub struct Program {
     pub history: History,
     /// By the program's own numbers for its devices.
     pub gpus: BTreeMap<u8, Gpu>,
-    pub steps: u64,
+    pub story: Story,
+    /// By the context that is the module's `Part`.
+    pub modules: BTreeMap<ContextId, Module>,
+    /// Up to the end of the script.
+    pub ticks: Tally,
     pub last_event_ns: u64,
     pub script_end_ns: Option<u64>,
     pub ending: Option<Ending>,
@@ -180,10 +193,10 @@ impl Program {
                 let pool = self.pools.get(&self.telling_pool(request.device));
                 let (alive, allocations) =
                     pool.map(|pool| (pool.live(false), pool.allocated.blocks)).unwrap_or_default();
-                let steps = self.steps;
+                let ticks = self.ticks.clone();
                 self.gpu(request.device).add_post_mortem(PostMortem {
                     record,
-                    steps,
+                    ticks,
                     alive,
                     allocations,
                 });
@@ -209,6 +222,9 @@ impl Program {
     fn define(&mut self, context: Context) -> Result<(), Inconsistent> {
         // Parents come first, so that no walk up the tree can loop.
         self.check([context.parent])?;
+        if let Label::Module(part) = context.label {
+            self.check([part])?;
+        }
         self.contexts.push(context);
         Ok(())
     }
@@ -217,22 +233,33 @@ impl Program {
         self.check(
             interval.pools.iter().flat_map(|pool| &pool.contexts).map(|change| change.context),
         )?;
-        let mut point = Point::new(interval, self.steps, self.script_end_ns.is_some());
+        let teardown = self.script_end_ns.is_some();
+        let mut point = Point::new(interval, teardown);
         for change in &interval.pools {
             let state = self.pools.entry(change.pool).or_default();
-            point.pools.push(state.advance(change, self.steps));
-        }
-        self.history.push(point);
-        self.last_event_ns = self.last_event_ns.max(interval.end_ns);
-        match interval.mark {
-            Some(Mark::Step) => self.steps += 1,
-            Some(Mark::ScriptEnd) => {
-                self.script_end_ns = Some(interval.end_ns);
-                self.pools.values_mut().for_each(PoolState::note_script_end);
+            point.pools.push(state.advance(change));
+            if change.peak_ns.is_some() {
+                state.date_peak(&self.ticks, interval);
             }
-            None => {}
+        }
+        if !teardown {
+            self.ticks.pass_time(interval.end_ns);
+            for &(signal, ticks) in &interval.ticks {
+                self.ticks.add(signal, ticks, interval.end_ns);
+            }
+        }
+        self.history.push(point, self.ticks.best());
+        self.last_event_ns = self.last_event_ns.max(interval.end_ns);
+        if interval.mark == Some(Mark::ScriptEnd) {
+            self.script_end_ns = Some(interval.end_ns);
+            self.pools.values_mut().for_each(PoolState::note_script_end);
         }
         Ok(())
+    }
+
+    /// The signal that gives the program its steps, and their number.
+    pub fn steps(&self) -> Option<(Signal, u64)> {
+        self.ticks.best().map(|signal| (signal, self.ticks.steps(signal)))
     }
 
     /// What `pool` held when the script ended, or else at the last event.

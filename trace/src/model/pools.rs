@@ -4,7 +4,8 @@ use super::history::{Level, PoolPoint};
 use crate::Map;
 use crate::context::ContextId;
 use crate::pool::Amount;
-use crate::record::PoolChange;
+use crate::record::{Interval, Mark, PoolChange};
+use crate::steps::{Signal, Tally};
 
 #[derive(Default)]
 pub struct PoolState {
@@ -12,8 +13,8 @@ pub struct PoolState {
     pub missed_releases: u64,
     pub peak_bytes: u64,
     pub peak_ns: u64,
-    /// Steps that were finished at the peak.
-    pub peak_steps: u64,
+    /// The ticks before the peak's interval, and the signals that ticked within it.
+    peak_ticks: (Tally, Vec<Signal>),
     /// As in the fold, a context saves its share of a peak when it is next changed.
     peak_number: u64,
     accounts: Map<ContextId, Account>,
@@ -28,11 +29,11 @@ struct Account {
 }
 
 impl PoolState {
-    pub(super) fn advance(&mut self, change: &PoolChange, steps: u64) -> PoolPoint {
+    pub(super) fn advance(&mut self, change: &PoolChange) -> PoolPoint {
         self.allocated += change.allocated;
         self.missed_releases = self.missed_releases.saturating_add(change.missed_releases);
         if let Some(peak_ns) = change.peak_ns {
-            (self.peak_bytes, self.peak_ns, self.peak_steps) = (change.high_bytes, peak_ns, steps);
+            (self.peak_bytes, self.peak_ns) = (change.high_bytes, peak_ns);
             self.peak_number += 1;
         }
         let levels = change.contexts.iter().map(|context| {
@@ -53,9 +54,22 @@ impl PoolState {
             allocations: change.allocated.blocks,
             low_bytes: change.low_bytes,
             high_bytes: change.high_bytes,
-            live_bytes: change.live.bytes,
+            live: change.live,
             levels: levels.collect(),
         }
+    }
+
+    pub(super) fn date_peak(&mut self, before: &Tally, interval: &Interval) {
+        let within = interval.ticks.iter().filter(|(signal, ticks)| {
+            *ticks > u64::from(interval.mark == Some(Mark::Tick(*signal)))
+        });
+        self.peak_ticks = (before.clone(), within.map(|(signal, _)| *signal).collect());
+    }
+
+    /// `None` if the peak's interval has several steps.
+    pub fn ticks_before_peak(&self, signal: Signal) -> Option<u64> {
+        let (before, within) = &self.peak_ticks;
+        (!within.contains(&signal)).then(|| before.ticks(signal))
     }
 
     pub(super) fn note_script_end(&mut self) {

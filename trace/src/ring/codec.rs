@@ -2,9 +2,11 @@
 //!
 //! The two events of the heap are nine in ten, so they have short forms of their own.
 
-use crate::context::{Context, ContextId, Function, Label, MAX_NAME_BYTES, NameId};
+use crate::context::{ContextId, MAX_NAME_BYTES};
 use crate::event::{Event, ThreadToken};
 use crate::pool::{Pool, PoolKind};
+use crate::shape::{MAX_RANK, Shape};
+use crate::steps::Signal;
 
 const HEAP_ALLOCATE: u8 = 1;
 const HEAP_RELEASE: u8 = 2;
@@ -15,16 +17,20 @@ const LIFT_RANGE: u8 = 6;
 const RESTORE: u8 = 7;
 const REALLOCATE: u8 = 8;
 const NAME: u8 = 9;
-const FRAME: u8 = 10;
-const OPERATOR: u8 = 11;
-const BACKING: u8 = 12;
-const FRAMES_LEFT_OUT: u8 = 13;
-const STEP: u8 = 14;
-const SCRIPT_END: u8 = 15;
-const PASS: u8 = 16;
-const NOTE: u8 = 17;
+const CONTEXT: u8 = 10;
+const NOTE: u8 = 11;
+const TENSOR: u8 = 12;
+const TENSOR_RELEASE: u8 = 13;
+const INPUT: u8 = 14;
+const CALL: u8 = 15;
+const RETURN: u8 = 16;
+const TICK: u8 = 17;
+const SCRIPT_END: u8 = 18;
 
-const MAX_NOTE_BYTES: usize = 96;
+const MAX_NOTE_BYTES: usize = 256;
+
+/// In place of a tensor's rank.
+const NO_SHAPE: u32 = u32::MAX;
 
 #[inline]
 pub fn stamp_of(first_word: u64) -> u64 {
@@ -81,25 +87,44 @@ pub fn encode<R>(stamp: u64, event: Event<'_>, put: impl FnOnce(&[u64]) -> R) ->
         Event::Name(name) => {
             put_bytes(head(NAME), &name[name.len().saturating_sub(MAX_NAME_BYTES)..], put)
         }
-        Event::Context(Context { parent, label }) => match label {
-            Label::Frame { function: Function { file, name, qualified_name }, line } => put(&[
-                head(FRAME),
-                pair(parent.0, line),
-                pair(name.0, qualified_name.0),
-                u64::from(file.0),
-            ]),
-            Label::Operator(name) => put(&[head(OPERATOR), pair(parent.0, name.0)]),
-            Label::Backing => put(&[head(BACKING), u64::from(parent.0)]),
-            Label::FramesLeftOut => put(&[head(FRAMES_LEFT_OUT), u64::from(parent.0)]),
-        },
-        Event::Step => put(&[head(STEP)]),
-        Event::ScriptEnd => put(&[head(SCRIPT_END)]),
-        Event::Pass => put(&[head(PASS)]),
-        Event::Note(note) => {
-            let mut buffer = [0; MAX_NOTE_BYTES];
-            put_bytes(head(NOTE), postcard::to_slice(&note, &mut buffer).unwrap_or_default(), put)
+        Event::Tensor { pool, address, size, context, shape } => {
+            let mut words = [0; 5 + MAX_RANK];
+            let sizes = shape.as_ref().map_or(&[][..], Shape::sizes);
+            let form = shape
+                .map_or(pair(0, NO_SHAPE), |shape| pair(shape.dtype.into(), sizes.len() as u32));
+            words[..5].copy_from_slice(&[
+                head(TENSOR),
+                address,
+                size,
+                pack_owner(pool, context),
+                form,
+            ]);
+            words[5..].iter_mut().zip(sizes).for_each(|(word, size)| *word = *size);
+            put(&words[..5 + sizes.len()])
         }
+        Event::TensorRelease { kind, address, by } => {
+            put(&[head(TENSOR_RELEASE), address, pair(kind as u32, by.0)])
+        }
+        Event::Input { address, bytes } => put(&[head(INPUT), address, bytes]),
+        Event::Call(context) => put(&[head(CALL), context.0.into()]),
+        Event::Return(context) => put(&[head(RETURN), context.0.into()]),
+        Event::Tick(signal) => {
+            let signal = match signal {
+                Signal::Optimizer => pair(0, 0),
+                Signal::Loader => pair(1, 0),
+                Signal::Model => pair(2, 0),
+                Signal::Loop(context) => pair(3, context.0),
+            };
+            put(&[head(TICK), signal])
+        }
+        Event::ScriptEnd => put(&[head(SCRIPT_END)]),
+        Event::Context(context) => put_serialized(head(CONTEXT), &context, put),
+        Event::Note(note) => put_serialized(head(NOTE), &note, put),
     }
+}
+
+fn put_serialized<R>(head: u64, value: &impl serde::Serialize, put: impl FnOnce(&[u64]) -> R) -> R {
+    put_bytes(head, postcard::to_slice(value, &mut [0; MAX_NOTE_BYTES]).unwrap_or_default(), put)
 }
 
 fn put_bytes<R>(head: u64, bytes: &[u8], put: impl FnOnce(&[u64]) -> R) -> R {
@@ -135,7 +160,6 @@ pub fn decode(words: &[u64], mut take: impl FnMut(Event<'_>)) -> Option<usize> {
 }
 
 fn decode_rare(tag: u8, body: &[u64]) -> Option<(Event<'_>, usize)> {
-    let context = |parent: u32, label| Event::Context(Context { parent: ContextId(parent), label });
     Some(match (tag, body) {
         (ALLOCATE, &[address, size, owner, ..]) => {
             let (pool, context) = unpack_owner(owner)?;
@@ -153,35 +177,44 @@ fn decode_rare(tag: u8, body: &[u64]) -> Option<(Event<'_>, usize)> {
             let (pool, context) = unpack_owner(owner)?;
             (Event::Reallocate { pool, address, size, context, thread: ThreadToken(thread) }, 5)
         }
-        (NAME | NOTE, [length, rest @ ..]) => {
+        (NAME | CONTEXT | NOTE, [length, rest @ ..]) => {
             let bytes = bytemuck::cast_slice(rest).get(..*length as usize)?;
-            let event = if tag == NAME {
-                Event::Name(bytes)
-            } else {
-                Event::Note(postcard::from_bytes(bytes).ok()?)
+            let event = match tag {
+                NAME => Event::Name(bytes),
+                CONTEXT => Event::Context(postcard::from_bytes(bytes).ok()?),
+                _ => Event::Note(postcard::from_bytes(bytes).ok()?),
             };
             (event, 2 + bytes.len().div_ceil(8))
         }
-        (FRAME, &[place, names, file, ..]) => {
-            let ((parent, line), (name, qualified_name)) = (halves(place), halves(names));
-            let [file, name, qualified_name] = [file as u32, name, qualified_name].map(NameId);
-            (
-                context(
-                    parent,
-                    Label::Frame { function: Function { file, name, qualified_name }, line },
-                ),
-                4,
-            )
+        (TENSOR, &[address, size, owner, form, ref sizes @ ..]) => {
+            let (pool, context) =
+                unpack_owner(owner).filter(|(pool, _)| pool.kind.holds_tensors())?;
+            let (shape, rank) = match halves(form) {
+                (_, NO_SHAPE) => (None, 0),
+                (dtype, rank) => {
+                    (Some(Shape::new(dtype as u8, sizes.get(..rank as usize)?)?), rank)
+                }
+            };
+            (Event::Tensor { pool, address, size, context, shape }, 5 + rank as usize)
         }
-        (OPERATOR, &[packed, ..]) => {
-            let (parent, name) = halves(packed);
-            (context(parent, Label::Operator(NameId(name))), 2)
+        (TENSOR_RELEASE, &[address, packed, ..]) => {
+            let (pool, by) = halves(packed);
+            (Event::TensorRelease { kind: kind(pool.into())?, address, by: ContextId(by) }, 3)
         }
-        (BACKING, &[parent, ..]) => (context(parent as u32, Label::Backing), 2),
-        (FRAMES_LEFT_OUT, &[parent, ..]) => (context(parent as u32, Label::FramesLeftOut), 2),
-        (STEP, _) => (Event::Step, 1),
+        (INPUT, &[address, bytes, ..]) => (Event::Input { address, bytes }, 3),
+        (CALL, &[context, ..]) => (Event::Call(ContextId(context as u32)), 2),
+        (RETURN, &[context, ..]) => (Event::Return(ContextId(context as u32)), 2),
+        (TICK, &[packed, ..]) => {
+            let (number, context) = halves(packed);
+            let signals = [
+                Signal::Optimizer,
+                Signal::Loader,
+                Signal::Model,
+                Signal::Loop(ContextId(context)),
+            ];
+            (Event::Tick(*signals.get(number as usize)?), 2)
+        }
         (SCRIPT_END, _) => (Event::ScriptEnd, 1),
-        (PASS, _) => (Event::Pass, 1),
         _ => return None,
     })
 }
@@ -189,8 +222,10 @@ fn decode_rare(tag: u8, body: &[u64]) -> Option<(Event<'_>, usize)> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::context::{Context, Function, Label, NameId};
     use crate::event::Note;
     use crate::gpu::{Failure, Request};
+    use crate::module::Fact;
 
     fn words(event: Event<'_>) -> Vec<u64> {
         encode(77, event, <[u64]>::to_vec)
@@ -201,6 +236,7 @@ mod tests {
         let (address, context, thread) = (0x7f00_1234_5678, ContextId(9), ThreadToken(u64::MAX));
         let gpu = Pool { kind: PoolKind::CudaTensors, device: Some(255) };
         let function = Function { file: NameId(1), name: NameId(2), qualified_name: NameId(3) };
+        let largest = Shape::new(255, &[u64::MAX; MAX_RANK]);
         let labels = [
             Label::Frame { function, line: 4 },
             Label::Operator(NameId(5)),
@@ -219,9 +255,17 @@ mod tests {
             Event::Reallocate { pool: Pool::MMAP, address, size: 3, context, thread },
             Event::Name(b""),
             Event::Name(b"nine byte"),
-            Event::Step,
+            Event::Tensor { pool: gpu, address, size: 512, context, shape: None },
+            Event::Tensor { pool: gpu, address, size: 4, context, shape: Shape::new(6, &[]) },
+            Event::Tensor { pool: gpu, address, size: 512, context, shape: largest },
+            Event::TensorRelease { kind: PoolKind::CudaTensors, address, by: context },
+            Event::Input { address, bytes: 7 },
+            Event::Call(context),
+            Event::Return(context),
+            Event::Tick(Signal::Loader),
+            Event::Tick(Signal::Loop(context)),
             Event::ScriptEnd,
-            Event::Pass,
+            Event::Note(Note::Module(context, Fact::Shapes { input: largest, output: largest })),
             Event::Note(Note::OutOfMemory(Failure {
                 request: Request { device: 255, size: u64::MAX, context: ContextId(u32::MAX) },
                 driver_refused: true,

@@ -1,0 +1,33 @@
+//! What is known of a model's modules. Their tree is part of the tree of contexts.
+
+use serde::{Deserialize, Serialize};
+
+use crate::shape::Shape;
+
+/// The order of the variants is part of the file format: add at the end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Fact {
+    Size(Size),
+    /// The first tensor that a call took, and the first that it gave.
+    Shapes {
+        input: Option<Shape>,
+        output: Option<Shape>,
+    },
+}
+
+/// A module and all below it. A tensor that they share counts once.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Size {
+    pub parameters: u64,
+    pub parameter_bytes: u64,
+    pub buffer_bytes: u64,
+}
+
+/// A tensor that a module has registered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Weight {
+    pub module: crate::context::ContextId,
+    /// Else it is a buffer.
+    pub is_parameter: bool,
+    pub shape: Option<Shape>,
+}
