@@ -56,6 +56,10 @@ def forever():
     while True: spin(300); __import__("zlib").compress(bytes(9999))
 for _ in range(3): threading.Thread(target=forever, daemon=True).start()
 time.sleep(0.2)
+# CPython 3.10 crashes by itself if a thread wakes within a switch interval of its last free.
+class Lingers:
+    def __del__(self, sleep=time.sleep): sleep(0.05)
+lingers = Lingers()
 """
     record(python, "-c", job, PYTHONMALLOC="malloc", MALLOC_PERTURB_=165)
     found = summary("trace.bin", "--top", "0")

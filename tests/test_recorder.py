@@ -272,3 +272,13 @@ def test_the_spool_can_be_put_elsewhere():
     assert (len(os.listdir("fast")), heap(summary())) == (1, (1, 5, 5))
     puppet.end()
     assert os.listdir("fast") == []
+
+
+def test_a_thread_that_crashes_while_the_exit_waits_for_the_recorder_changes_nothing():
+    with start(compiled("late_crash.c")) as job:
+        assert job.stdout.readline() == "ready\n"
+        recorder = wait_for(recorder_of)
+        os.kill(recorder, signal.SIGSTOP)
+        output, _ = job.communicate("\n")
+        os.kill(recorder, signal.SIGCONT)
+    assert (job.returncode, output) == (7, "done")

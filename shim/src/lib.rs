@@ -3,8 +3,8 @@
 //! `hooks` stand in front of the real functions and hand events to `recording`, which asks
 //! `context` where the program is and writes to the ring. `run` starts or joins a run.
 //!
-//! The job must get the same pointers, `errno` and exceptions as without us. It has no thread,
-//! descriptor or signal handler of ours. Trouble stops the recording, never the job.
+//! The job must get the same pointers, `errno` and exceptions as without us. Until it exits,
+//! it has no thread, descriptor or signal handler of ours. Trouble stops the recording, never the job.
 
 #![deny(clippy::unwrap_used, clippy::expect_used, clippy::panic, clippy::indexing_slicing)]
 
@@ -16,6 +16,7 @@ mod context;
 mod errno;
 mod hooks;
 mod next;
+mod peek;
 mod recording;
 mod run;
 mod say;

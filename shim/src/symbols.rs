@@ -37,6 +37,18 @@ impl Symbol {
         unsafe { std::mem::transmute_copy(&self.0) }
     }
 
+    /// The addresses of the function. Empty if its library does not say.
+    pub fn extent(self) -> Range<usize> {
+        const RTLD_DL_SYMENT: c_int = 1;
+        let (mut info, mut entry) = (std::mem::MaybeUninit::uninit(), std::ptr::null_mut());
+        // SAFETY: both results may be written, and the second is then null or a symbol's entry.
+        let entry = unsafe {
+            libc::dladdr1(self.0 as *const _, info.as_mut_ptr(), &mut entry, RTLD_DL_SYMENT);
+            entry.cast::<libc::Elf64_Sym>().as_ref()
+        };
+        self.0..self.0 + entry.map_or(0, |entry| entry.st_size as usize)
+    }
+
     pub fn is_ours(self) -> bool {
         Library::ours().is_some_and(|ours| ours.addresses.contains(&self.0))
     }
@@ -88,9 +100,15 @@ pub fn real_dlsym() -> Dlsym {
     unsafe {
         let found = |address: *mut c_void| (!address.is_null()).then_some(Symbol(address.addr()));
         let real = REAL.get(|| {
-            let glibcs =
-                found(libc::dlvsym(libc::RTLD_NEXT, c"dlsym".as_ptr(), c"GLIBC_2.2.5".as_ptr()))?;
-            found(glibcs.function::<Dlsym>()(libc::RTLD_NEXT, c"dlsym".as_ptr()))
+            let from =
+                |handle| found(libc::dlvsym(handle, c"dlsym".as_ptr(), c"GLIBC_2.2.5".as_ptr()));
+            match from(libc::RTLD_NEXT) {
+                Some(glibcs) => {
+                    found(glibcs.function::<Dlsym>()(libc::RTLD_NEXT, c"dlsym".as_ptr()))
+                }
+                // libc has been preloaded in front of us.
+                None => from(libc::RTLD_DEFAULT).filter(|first| !first.is_ours()),
+            }
         });
         real.map_or(find_nothing, |real| real.function())
     }

@@ -7,7 +7,12 @@
 use std::cell::Cell;
 use std::sync::atomic::{Ordering, compiler_fence};
 
-use crate::context::operator::OpenOperators;
+use memshim_trace::context::ContextId;
+
+use crate::context::native::Stack;
+use crate::context::torch::backward::Maker;
+use crate::context::torch::operator::OpenOperators;
+use crate::hooks::NextShape;
 use crate::recording::Place;
 
 /// A new thread's copy is all zeros, so that must be valid for every field.
@@ -34,6 +39,20 @@ pub struct Thread {
     pub last_stamp: Cell<u64>,
     pub place: Place,
     pub operators: OpenOperators,
+    /// The innermost module that is running, or whose backward pass is; else the root.
+    pub module: Cell<ContextId>,
+    /// A DataLoader is fetching a batch.
+    pub loading: Cell<bool>,
+    /// The latest stack was inside an optimizer's step, and so many of its scopes are open.
+    pub stepping: Cell<bool>,
+    pub step_depth: Cell<u32>,
+    /// What made the latest node of a backward pass, and how many nodes have run.
+    pub last_maker: Cell<Maker>,
+    pub nodes_run: Cell<u32>,
+    pub next_shape: NextShape,
+    /// Until the next small block gets a native stack.
+    pub bytes_to_sample: Cell<u64>,
+    pub stack: Stack,
 }
 
 std::arch::global_asm!(
@@ -63,6 +82,13 @@ impl Thread {
             );
             &*address
         }
+    }
+
+    /// After a fork, the contexts are the parent's.
+    pub fn forget_contexts(&self) {
+        self.operators.forget_contexts();
+        self.module.take();
+        self.last_maker.take();
     }
 }
 

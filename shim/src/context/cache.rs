@@ -3,34 +3,34 @@
 //! A stack mostly shares its outer frames with the one before, so those are only compared. Each
 //! of the rest is one look in a small direct-mapped table.
 
-use bytemuck::Zeroable;
-use memshim_trace::context::{ContextId, Label};
+use std::hash::{BuildHasher, Hash};
 
-use super::backward;
-use super::passes::Passes;
+use bytemuck::Zeroable;
+use memshim_trace::context::{ContextId, Label, NameId};
+
 use super::python::{Frame, Position, Python};
+use super::steps;
 use super::table::{self, Table};
+use super::torch::backward;
+use super::traits::{Node, USER};
 use crate::recording::Pen;
 
 /// A deeper stack loses its outer frames, and says so.
 const MAX_DEPTH: usize = 512;
-const EDGE_BITS: u32 = 12;
+const EDGE_BITS: u32 = 14;
 
 /// In place of an instruction's offset, for edges that are no frames.
-const OPERATOR: i32 = i32::MIN;
-const BACKING: Position = Position { code: 1, offset: OPERATOR + 1 };
-const FRAMES_LEFT_OUT: Position = Position { code: 2, offset: OPERATOR + 1 };
+const NO_FRAME: i32 = i32::MIN;
 
 #[derive(Zeroable)]
 pub struct Cache {
     /// The walk in progress, innermost first.
     walk: [Position; MAX_DEPTH],
     /// The stack before, outermost first, each frame with its context.
-    last: [(Position, u32); MAX_DEPTH],
+    last: [(Position, Node); MAX_DEPTH],
     last_depth: usize,
     /// The epoch and the first context under which `last` was found.
     last_basis: (u32, u32),
-    pub passes: Passes,
     edges: Edges,
 }
 
@@ -43,7 +43,7 @@ struct Edge {
     offset: i32,
     parent: u32,
     epoch: u32,
-    child: u32,
+    child: Node,
 }
 
 /// Lends the pen's cache to `find`, making it first if need be.
@@ -59,95 +59,111 @@ pub fn with(
 }
 
 impl Cache {
+    /// The Python frames, and the module that they are in.
     #[inline(never)]
     pub fn stack(&mut self, pen: &mut Pen<'_>, top: Option<Frame>) -> Option<ContextId> {
-        let mut context = backward::base(pen);
-        let Some((python, top)) = Python::get().zip(top) else { return Some(context) };
+        let mut base = backward::base(pen);
+        let Some((python, top)) = Python::get().zip(top) else { return Some(base) };
         let (depth, whole) = python.walk(top, &mut self.walk);
         if !whole {
-            context = self.edges.labelled(pen, context, FRAMES_LEFT_OUT, Label::FramesLeftOut)?;
+            base = self.child(pen, base, Label::FramesLeftOut)?;
         }
-        let basis = (table::epoch(), context.0);
+        let basis = (table::epoch(), base.0);
         if std::mem::replace(&mut self.last_basis, basis) != basis {
             self.last_depth = 0;
         }
 
         let outermost_first = self.walk.get(..depth)?.iter().rev();
-        let before = self.last.iter().take(self.last_depth);
-        let same = outermost_first
-            .clone()
-            .zip(before)
-            .take_while(|(now, before)| **now == before.0)
-            .count();
-        if let Some((_, shared)) = same.checked_sub(1).and_then(|index| self.last.get(index)) {
-            context = ContextId(*shared);
-        }
-        let is_unchanged = same == depth && depth == self.last_depth;
+        let before = self.last.get(..self.last_depth)?;
+        let pairs = outermost_first.clone().zip(before);
+        let same = pairs.clone().take_while(|(now, before)| **now == before.0).count();
+        let mut went_back = pairs.clone().nth(same).is_some_and(|(now, (before, _))| {
+            now.code == before.code && now.offset < before.offset
+        });
+        let mut node =
+            before.get(same.wrapping_sub(1)).map_or(Node::plain(base), |(_, node)| *node);
         self.last_depth = same;
         for (position, slot) in outermost_first.zip(&mut self.last).skip(same) {
             let define =
-                |table: &mut Table, pen: &mut Pen<'_>| table.frame(pen, python, context, *position);
-            context = self.edges.follow(pen, context, *position, define)?;
-            *slot = (*position, context.0);
+                |table: &mut Table, pen: &mut Pen<'_>| table.frame(pen, python, node, *position);
+            node = self.edges.follow(pen, node.context(), *position, define)?;
+            *slot = (*position, node);
             self.last_depth += 1;
+            if std::mem::take(&mut went_back) && node.is(USER) {
+                steps::went_back(pen, node.context());
+            }
         }
-        if let Some(innermost) = self.walk.get(..depth)?.first() {
-            backward::notice(pen, innermost.code, context);
+        backward::notice(pen, node);
+        steps::notice_stack(pen, node);
+        match pen.thread.module.get() {
+            ContextId::ROOT => Some(node.context()),
+            part => self.child(pen, node.context(), Label::Module(part)),
         }
-        if !is_unchanged {
-            self.passes.notice_stack(pen, self.last.get(..depth)?);
-        }
-        Some(context)
     }
 
-    #[inline(never)]
-    pub fn operator(
+    #[inline]
+    pub fn child(
         &mut self,
         pen: &mut Pen<'_>,
-        stack: ContextId,
+        parent: ContextId,
+        label: Label,
+    ) -> Option<ContextId> {
+        self.find(pen, parent, label, |table, pen| table.child(pen, parent, label))
+    }
+
+    /// By its text: the name of a backward node is built anew for each call.
+    #[inline]
+    pub fn named(
+        &mut self,
+        pen: &mut Pen<'_>,
+        parent: ContextId,
+        label: fn(NameId) -> Label,
         name: &[u8],
     ) -> Option<ContextId> {
-        // By its text: the name of a backward node is built anew for each call.
-        let key = Position { code: table::hash(name) as usize, offset: OPERATOR };
-        self.edges.follow(pen, stack, key, |table, pen| {
+        self.find(pen, parent, (label(NameId(0)), name), |table, pen| {
             let name = table.name(pen, name)?;
-            table.child(pen, stack, Label::Operator(name))
+            table.child(pen, parent, label(name))
         })
     }
 
-    #[inline(never)]
-    pub fn backing(&mut self, pen: &mut Pen<'_>, context: ContextId) -> Option<ContextId> {
-        self.edges.labelled(pen, context, BACKING, Label::Backing)
+    pub fn mark(&mut self, pen: &mut Pen<'_>, name: &[u8]) -> Option<ContextId> {
+        self.find(pen, ContextId::ROOT, name, |table, pen| table.mark(pen, name))
+    }
+
+    /// The child that a 64-bit hash of `key` stands for.
+    #[inline(always)]
+    fn find(
+        &mut self,
+        pen: &mut Pen<'_>,
+        parent: ContextId,
+        key: impl Hash,
+        define: impl FnOnce(&mut Table, &mut Pen<'_>) -> Option<ContextId>,
+    ) -> Option<ContextId> {
+        let code = foldhash::quality::FixedState::default().hash_one(key) as usize;
+        let define = |table: &mut Table, pen: &mut Pen<'_>| define(table, pen).map(Node::plain);
+        self.edges
+            .follow(pen, parent, Position { code, offset: NO_FRAME }, define)
+            .map(Node::context)
     }
 }
 
 impl Edges {
-    fn labelled(
-        &mut self,
-        pen: &mut Pen<'_>,
-        parent: ContextId,
-        key: Position,
-        label: Label,
-    ) -> Option<ContextId> {
-        self.follow(pen, parent, key, |table, pen| table.child(pen, parent, label))
-    }
-
     #[inline(always)]
     fn follow(
         &mut self,
         pen: &mut Pen<'_>,
         ContextId(parent): ContextId,
         Position { code, offset }: Position,
-        define: impl FnOnce(&mut Table, &mut Pen<'_>) -> Option<ContextId>,
-    ) -> Option<ContextId> {
+        define: impl FnOnce(&mut Table, &mut Pen<'_>) -> Option<Node>,
+    ) -> Option<Node> {
         const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
         let mixed = (code as u64 ^ u64::from(parent) << 44 ^ u64::from(offset as u32) << 28)
             .wrapping_mul(GOLDEN);
         let edge = self.0.get_mut((mixed >> (64 - EDGE_BITS)) as usize)?;
         let epoch = table::epoch();
         if (edge.code, edge.offset, edge.parent, edge.epoch) != (code, offset, parent, epoch) {
-            *edge = Edge { code, offset, parent, epoch, child: table::with(pen, define)?.0 };
+            *edge = Edge { code, offset, parent, epoch, child: table::with(pen, define)? };
         }
-        Some(ContextId(edge.child))
+        Some(edge.child)
     }
 }

@@ -2,61 +2,87 @@
 //!
 //! Walking the Python stack at every malloc would cost a fifth of a small job's time. But most
 //! allocations happen inside a torch operator, while the frame that called it stands still. So the
-//! stack is walked at an operator's first allocation, and the others reuse the answer.
+//! stack is walked as an operator begins, and its allocations reuse the answer.
 
-mod backward;
 mod cache;
-mod landmarks;
-mod layout;
-pub mod operator;
-mod passes;
+pub mod native;
 pub mod python;
+pub mod steps;
 mod table;
+pub mod torch;
+mod traits;
 
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::compiler_fence;
 use std::time::{Duration, Instant};
 
 pub use cache::Cache;
-use memshim_trace::context::{ContextId, NameId};
+use memshim_trace::context::{ContextId, Label, NameId};
 use memshim_trace::event::Event;
 use python::{Frame, Python};
 pub use table::Table;
+use torch::operator::Open;
 
 use crate::recording::Pen;
 
 /// The context of the calling thread. It is the root where none could be recorded.
 #[inline(always)]
 pub fn current(pen: &mut Pen<'_>) -> ContextId {
-    let python = Python::get();
-    if python.is_none() && pen.thread.operators.is_empty() && !pen.thread.backing.is_set() {
+    if Python::get().is_none() && pen.thread.operators.is_empty() {
         return ContextId::ROOT;
     }
-    pen.walking.store(true, Relaxed);
-    compiler_fence(SeqCst);
-    let context = find(pen, python.and_then(Python::top_frame));
-    pen.walking.store(false, Release);
-    context.unwrap_or(ContextId::ROOT)
+    walking(pen, |pen, top| {
+        let operator = pen.thread.operators.called_from(top);
+        operator.and_then(Open::context).or_else(|| {
+            cache::with(pen, |cache, pen| {
+                let stack = cache.stack(pen, top)?;
+                let Some(operator) = operator else { return Some(stack) };
+                let context = cache.named(pen, stack, Label::Operator, operator.name())?;
+                operator.set_context(context);
+                Some(context)
+            })
+        })
+    })
 }
 
-#[inline]
-fn find(pen: &mut Pen<'_>, top: Option<Frame>) -> Option<ContextId> {
-    let operator = pen.thread.operators.called_from(top);
-    let context = match operator.and_then(operator::Open::context) {
-        Some(context) => context,
-        None => cache::with(pen, |cache, pen| {
-            let stack = cache.stack(pen, top)?;
-            let Some(operator) = operator else { return Some(stack) };
-            let context = cache.operator(pen, stack, operator.name())?;
-            operator.set_context(context);
-            cache.passes.notice_operator(pen, top, context);
-            Some(context)
-        })?,
-    };
-    if pen.thread.backing.is_set() {
-        return cache::with(pen, |cache, pen| cache.backing(pen, context));
-    }
-    Some(context)
+/// The context of a block of `size` bytes that the thread has just been given.
+#[inline(always)]
+pub fn of_block(pen: &mut Pen<'_>, size: usize) -> ContextId {
+    let context = current(pen);
+    let context = native::extend(pen, context, size);
+    if pen.thread.backing.is_set() { backing(pen, context) } else { context }
+}
+
+#[inline(never)]
+fn backing(pen: &mut Pen<'_>, context: ContextId) -> ContextId {
+    cache::with(pen, |cache, pen| cache.child(pen, context, Label::Backing)).unwrap_or_default()
+}
+
+/// The context of a node of autograd's graph, which `forward` made unless that is the root.
+fn of_node(pen: &mut Pen<'_>, forward: ContextId, name: &[u8]) -> ContextId {
+    walking(pen, |pen, top| {
+        cache::with(pen, |cache, pen| {
+            let parent = if forward == ContextId::ROOT { cache.stack(pen, top)? } else { forward };
+            cache.named(pen, parent, Label::Backward, name)
+        })
+    })
+}
+
+fn of_mark(pen: &mut Pen<'_>, name: &[u8]) -> Option<ContextId> {
+    cache::with(pen, |cache, pen| cache.mark(pen, name))
+}
+
+/// Lends `find` the thread's innermost Python frame.
+#[inline(always)]
+fn walking(
+    pen: &mut Pen<'_>,
+    find: impl FnOnce(&mut Pen<'_>, Option<Frame>) -> Option<ContextId>,
+) -> ContextId {
+    pen.walking.store(true, Relaxed);
+    compiler_fence(SeqCst);
+    let context = find(pen, Python::get().and_then(Python::top_frame));
+    pen.walking.store(false, Release);
+    context.unwrap_or(ContextId::ROOT)
 }
 
 pub fn name(pen: &mut Pen<'_>, text: &[u8]) -> Option<NameId> {
@@ -87,6 +113,7 @@ fn end_script(pen: &mut Pen<'_>) {
             break;
         }
     }
+    steps::script_ends(pen);
     if pen.write(Event::ScriptEnd) {
         pen.process.script_ended.store(true, Relaxed);
     }

@@ -1,57 +1,67 @@
-//! Counts passes through a model, which tells a loop over it from one long forward pass where no
-//! optimizer does.
-//!
-//! A pass begins when the stack enters a module from outside any. A loop that allocates nothing
-//! between its calls is never seen outside, so a pass also begins when the pass's first operator
-//! is called again, from the same stack and by the same module.
+//! The signals of a step's end that have to be inferred. The reader chooses between all signals.
 
-use bytemuck::Zeroable;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
 use memshim_trace::context::ContextId;
 use memshim_trace::event::Event;
+use memshim_trace::steps::Signal;
 
-use super::landmarks;
-use super::python::{Frame, Position, Python};
+use super::traits::{Node, STEPPING};
 use crate::recording::Pen;
 
-#[derive(Zeroable)]
-pub struct Passes {
-    /// The context that called the outermost module, plus one. 0 outside any module.
-    caller: u32,
-    /// The context of the pass's first operator, or 0 before it; and the module that called it.
-    first_operator: u32,
-    first_module: usize,
+#[derive(Default)]
+pub struct Steps {
+    has_optimizer: AtomicBool,
+    /// Since the optimizer's last step.
+    backward_ran: AtomicBool,
+    /// The job is at work on a batch of a DataLoader.
+    has_batch: AtomicBool,
 }
 
-impl Passes {
-    /// Call it with each stack that differs from the last: its frames and their contexts.
-    pub fn notice_stack(&mut self, pen: &mut Pen<'_>, frames: &[(Position, u32)]) {
-        let module_call = landmarks::module_call();
-        let outermost = frames.windows(2).find_map(|pair| match pair {
-            [(_, caller), (callee, _)] => (callee.code == module_call).then_some(caller + 1),
-            _ => None,
-        });
-        let caller = outermost.unwrap_or(0);
-        if std::mem::replace(&mut self.caller, caller) != caller && caller != 0 {
-            self.first_operator = 0;
-            pen.write(Event::Pass);
-        }
-    }
+pub fn backward_runs(pen: &Pen<'_>) {
+    pen.process.steps.backward_ran.store(true, Relaxed);
+}
 
-    /// Call it once for each operator, after its stack.
-    #[inline]
-    pub fn notice_operator(&mut self, pen: &mut Pen<'_>, top: Option<Frame>, operator: ContextId) {
-        if self.caller == 0 || ![0, operator.0].contains(&self.first_operator) {
-            return;
-        }
-        let module = Python::get()
-            .zip(top)
-            .and_then(|(python, top)| python.self_of(top, landmarks::module_call()));
-        match module {
-            Some(module) if self.first_operator == 0 => {
-                (self.first_operator, self.first_module) = (operator.0, module)
-            }
-            Some(module) if module == self.first_module => _ = pen.write(Event::Pass),
-            _ => {}
-        }
+pub fn optimizer_stepped(pen: &mut Pen<'_>) -> bool {
+    pen.process.steps.has_optimizer.store(true, Relaxed);
+    pen.process.steps.backward_ran.store(false, Relaxed);
+    pen.write(Event::Tick(Signal::Optimizer))
+}
+
+/// Call it with each stack. A compiled optimizer opens no scope, nor does a step that a gradient
+/// scaler skips; those steps end when their frames are gone.
+#[inline]
+pub fn notice_stack(pen: &mut Pen<'_>, stack: Node) {
+    if pen.thread.stepping.replace(stack.is(STEPPING))
+        && !stack.is(STEPPING)
+        && pen.process.steps.backward_ran.load(Relaxed)
+    {
+        optimizer_stepped(pen);
     }
+}
+
+/// The program has come round to `context` again.
+#[inline]
+pub fn went_back(pen: &mut Pen<'_>, context: ContextId) {
+    let has_better = pen.process.steps.has_optimizer.load(Relaxed)
+        || pen.thread.module.get() != ContextId::ROOT
+        || pen.thread.loading.get();
+    if !has_better {
+        pen.write(Event::Tick(Signal::Loop(context)));
+    }
+}
+
+pub fn batch_taken(pen: &Pen<'_>) {
+    pen.process.steps.has_batch.store(true, Relaxed);
+}
+
+/// The job asks for another batch, or is over.
+pub fn batch_done(pen: &mut Pen<'_>) -> bool {
+    !pen.process.steps.has_batch.swap(false, Relaxed) || pen.write(Event::Tick(Signal::Loader))
+}
+
+pub fn script_ends(pen: &mut Pen<'_>) {
+    notice_stack(pen, Node::plain(ContextId::ROOT));
+    batch_done(pen);
 }

@@ -13,8 +13,11 @@ use memshim_trace::context::{Context, ContextId, Function, Label, MAX_CONTEXTS, 
 use memshim_trace::event::{BlindSpot, Event, Note};
 
 use super::python::{Position, Python};
+use super::traits::{self, Node};
 use crate::recording::{Pen, Process};
 use crate::thread::Thread;
+
+const MOST_MARKS: u32 = 4096;
 
 /// Rises whenever a code object that the table knew has died. What a thread has cached under an
 /// older number may name another code object at the same address.
@@ -29,8 +32,10 @@ pub fn epoch() -> u32 {
 pub struct Table {
     /// By a 64-bit hash of the text, which is not kept.
     names: Map<u64, NameId>,
-    functions: Map<usize, Function>,
+    /// By the address of a code object, with its traits.
+    functions: Map<usize, (Function, u32)>,
     contexts: Map<Context, ContextId>,
+    marks: u32,
     last_stamp: u64,
     full: bool,
 }
@@ -71,28 +76,35 @@ impl Table {
         &mut self,
         pen: &mut Pen<'_>,
         python: &Python,
-        parent: ContextId,
+        parent: Node,
         at: Position,
-    ) -> Option<ContextId> {
+    ) -> Option<Node> {
         if !python.has_code(at) {
             return Some(parent);
         }
-        let function = match self.functions.get(&at.code) {
+        let (function, traits) = match self.functions.get(&at.code) {
             Some(function) => *function,
             None => {
-                let [file, name, qualified_name] = python.names(at, |text| self.name(pen, text));
+                let [file, name, qualified_name] =
+                    python.names(at.code, |text| self.name(pen, text));
                 let function =
                     Function { file: file?, name: name?, qualified_name: qualified_name? };
                 make_room(&mut self.functions, &mut self.full, pen)?;
-                self.functions.insert(at.code, function);
-                super::landmarks::learn(python, at);
-                function
+                *self.functions.entry(at.code).or_insert((function, traits::of(python, at)))
             }
         };
-        match python.line(at) {
-            Some(line) => self.child(pen, parent, Label::Frame { function, line }),
-            None => Some(parent),
+        let Some(line) = python.line(at) else { return Some(parent) };
+        let context = self.child(pen, parent.context(), Label::Frame { function, line })?;
+        Some(parent.callee(context, traits))
+    }
+
+    /// A job that numbers its marks would fill the table, so only the first names are kept.
+    pub fn mark(&mut self, pen: &mut Pen<'_>, name: &[u8]) -> Option<ContextId> {
+        if !self.names.contains_key(&hash(name)) {
+            self.marks = Some(self.marks + 1).filter(|marks| *marks <= MOST_MARKS)?;
         }
+        let name = self.name(pen, name)?;
+        self.child(pen, ContextId::ROOT, Label::Mark(name))
     }
 
     pub fn name(&mut self, pen: &mut Pen<'_>, text: &[u8]) -> Option<NameId> {

@@ -1,45 +1,64 @@
-//! The few Python functions of torch's that tell us what the program is doing.
+//! What a Python frame tells about the work in progress.
 
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
+use bytemuck::Zeroable;
+use memshim_trace::context::{ContextId, MAX_CONTEXTS};
+use memshim_trace::origin::is_user_file;
 
 use super::python::{Position, Python};
 
-/// Files and names. First the two ways into a module, then the three into autograd's engine. In
-/// each group, only newer versions of torch have the first.
-const LANDMARKS: [(&str, &str); 5] = [
-    ("torch/nn/modules/module.py", "_wrapped_call_impl"),
-    ("torch/nn/modules/module.py", "_call_impl"),
-    ("torch/autograd/graph.py", "_engine_run_backward"),
-    ("torch/autograd/__init__.py", "backward"),
-    ("torch/autograd/__init__.py", "grad"),
+/// The frame is the user's own code.
+pub const USER: u32 = 1 << 31;
+/// The frame calls autograd's engine.
+pub const ENTERS_AUTOGRAD: u32 = 1 << 30;
+/// The frame, or one of its callers, is the step of an optimizer or of a gradient scaler.
+pub const STEPPING: u32 = 1 << 29;
+
+const TRAITS: u32 = USER | ENTERS_AUTOGRAD | STEPPING;
+const _: () = assert!(MAX_CONTEXTS < STEPPING);
+
+/// A context with the traits of its innermost frame, in one word for the cache's sake.
+#[derive(Clone, Copy, PartialEq, Eq, Zeroable)]
+pub struct Node(u32);
+
+impl Node {
+    #[inline(always)]
+    pub fn plain(context: ContextId) -> Self {
+        Self(context.0)
+    }
+
+    /// A frame with `traits` that this one has called.
+    pub fn callee(self, context: ContextId, traits: u32) -> Self {
+        Self(context.0 | traits | self.0 & STEPPING)
+    }
+
+    #[inline(always)]
+    pub fn context(self) -> ContextId {
+        ContextId(self.0 & !TRAITS)
+    }
+
+    #[inline(always)]
+    pub fn is(self, traits: u32) -> bool {
+        self.0 & traits != 0
+    }
+}
+
+/// The ends of file names, the functions in them, and their trait.
+const LANDMARKS: [(&str, &[&str], u32); 4] = [
+    ("torch/autograd/graph.py", &["_engine_run_backward"], ENTERS_AUTOGRAD),
+    ("torch/autograd/__init__.py", &["backward", "grad"], ENTERS_AUTOGRAD),
+    ("amp/grad_scaler.py", &["step"], STEPPING),
+    // The wrapper that torch puts around every optimizer's `step`, the user's own too.
+    ("torch/optim/optimizer.py", &["wrapper"], STEPPING),
 ];
 
-/// Their code objects, once seen.
-static CODES: [AtomicUsize; 5] = [const { AtomicUsize::new(0) }; 5];
-
-/// Call it for each new code object.
-pub fn learn(python: &Python, at: Position) {
-    let [in_file, is_named, _] = python.names(at, |text| {
-        LANDMARKS.map(|(file, name)| text.ends_with(file.as_bytes()) || text == name.as_bytes())
+pub fn of(python: &Python, at: Position) -> u32 {
+    let [(is_users, in_file, _), (_, _, is_named), _] = python.names(at.code, |text| {
+        let in_file = LANDMARKS.map(|(file, ..)| text.ends_with(file.as_bytes()));
+        let is_named =
+            LANDMARKS.map(|(_, names, _)| names.iter().any(|name| text == name.as_bytes()));
+        (is_user_file(text), in_file, is_named)
     });
-    for ((in_file, is_named), known) in in_file.into_iter().zip(is_named).zip(&CODES) {
-        if in_file && is_named {
-            known.store(at.code, Relaxed);
-        }
-    }
-}
-
-/// The code that calls a module, or 0 before any module was called.
-#[inline]
-pub fn module_call() -> usize {
-    match CODES[0].load(Relaxed) {
-        0 => CODES[1].load(Relaxed),
-        wrapper => wrapper,
-    }
-}
-
-#[inline]
-pub fn enters_autograd(code: usize) -> bool {
-    CODES.iter().skip(2).any(|known| known.load(Relaxed) == code)
+    let matches = in_file.into_iter().zip(is_named).zip(LANDMARKS);
+    let found = matches.filter(|((in_file, is_named), _)| *in_file && *is_named);
+    found.fold(if is_users { USER } else { 0 }, |traits, (_, (.., more))| traits | more)
 }

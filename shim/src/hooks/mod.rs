@@ -11,8 +11,10 @@ mod exit;
 mod malloc;
 mod mmap;
 mod new;
+mod shapes;
 mod torch;
 
 pub use cuda::{State as CudaState, record_driver_calls};
 pub use malloc::is_bypassed as heap_is_bypassed;
 pub use new::choose_provider as choose_new_provider;
+pub use shapes::NextShape;

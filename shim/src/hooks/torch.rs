@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 use memshim_trace::pool::{Pool, PoolKind};
 
 use super::cuda::{self, Caller};
-use crate::context::operator;
+use crate::context::torch;
 use crate::recording;
 use crate::symbols::{self, Lazy, Symbol};
 use crate::thread::Thread;
@@ -21,14 +21,14 @@ fn real(cache: &Lazy, name: &CStr) -> Option<Symbol> {
 pub unsafe extern "C-unwind" fn alloc_cpu(size: usize) -> *mut c_void {
     static REAL: Lazy = Lazy::new();
     let Some(real) = real(&REAL, c"_ZN3c109alloc_cpuEm") else { return null_mut() };
-    operator::follow();
+    torch::follow();
     let block = {
         let _backing = Thread::current().backing.raise();
         // SAFETY: the mangled name fixes the signature, and the argument is the caller's.
         unsafe { real.function::<unsafe extern "C-unwind" fn(usize) -> *mut c_void>()(size) }
     };
     if !block.is_null() {
-        recording::allocate(Pool::CPU_TENSORS, block.addr(), size);
+        recording::tensor(Pool::CPU_TENSORS, block.addr(), size);
         Thread::current().last_tensor.set(block.addr());
     }
     block
@@ -40,7 +40,7 @@ pub unsafe extern "C-unwind" fn free_cpu(block: *mut c_void) {
     static REAL: Lazy = Lazy::new();
     let Some(real) = real(&REAL, c"_ZN3c108free_cpuEPv") else { return };
     if !block.is_null() {
-        recording::release(PoolKind::CpuTensors, block.addr());
+        recording::release_tensor(PoolKind::CpuTensors, block.addr());
         Thread::current().last_tensor.set(0);
     }
     // SAFETY: the mangled name fixes the signature, and the argument is the caller's.
@@ -78,13 +78,13 @@ pub unsafe extern "C-unwind" fn report_usage(
         _ => None,
     };
     if let Some(pool) = pool.filter(|_| !block.is_null()) {
-        operator::follow();
+        torch::follow();
         match usize::try_from(size) {
             Ok(size) => {
                 cuda::torch_succeeded(pool.device, size);
-                recording::allocate(pool, block.addr(), size);
+                recording::tensor(pool, block.addr(), size);
             }
-            Err(_) => recording::release(pool.kind, block.addr()),
+            Err(_) => recording::release_tensor(pool.kind, block.addr()),
         }
     }
     type Report = unsafe extern "C-unwind" fn(*mut c_void, i64, usize, usize, Device);

@@ -25,10 +25,32 @@ pub fn allocate(pool: Pool, address: usize, size: usize) {
         Some(pool.kind),
         #[inline(always)]
         |pen| {
-            let (address, size, context) = (address as u64, size as u64, context::current(pen));
-            pen.write(Event::Allocate { pool, address, size, context })
+            let context = context::of_block(pen, size);
+            pen.write(Event::Allocate { pool, address: address as u64, size: size as u64, context })
         },
     );
+}
+
+/// Call it after the real allocation of a tensor.
+pub fn tensor(pool: Pool, address: usize, size: usize) {
+    with_pen(Some(pool.kind), |pen| {
+        let (context, shape) = (context::current(pen), pen.thread.next_shape.take(address));
+        pen.write(Event::Tensor {
+            pool,
+            address: address as u64,
+            size: size as u64,
+            context,
+            shape,
+        })
+    });
+}
+
+/// Call it before the real release of a tensor.
+pub fn release_tensor(kind: PoolKind, address: usize) {
+    with_pen(Some(kind), |pen| {
+        let by = pen.thread.operators.running();
+        pen.write(Event::TensorRelease { kind, address: address as u64, by })
+    });
 }
 
 /// Call it before the real release.
@@ -97,7 +119,8 @@ impl Lifted {
     /// Records the memory at its new place, if it was ours to begin with.
     pub fn moved_to(self, pool: Pool, address: usize, size: usize) {
         with_pen(Some(self.0), |pen| {
-            let (address, size, context) = (address as u64, size as u64, context::current(pen));
+            let (context, address, size) =
+                (context::of_block(pen, size), address as u64, size as u64);
             pen.write(Event::Reallocate { pool, address, size, context, thread: token() })
         });
     }
@@ -109,7 +132,7 @@ fn token() -> ThreadToken {
 
 /// Lends `write` this thread's pen. An event is counted as lost if it returns false.
 #[inline(always)]
-fn with_pen(kind: Option<PoolKind>, write: impl FnOnce(&mut Pen<'_>) -> bool) {
+pub fn with_pen(kind: Option<PoolKind>, write: impl FnOnce(&mut Pen<'_>) -> bool) {
     let thread = Thread::current();
     let Some(process) = Process::current().or_else(|| crate::run::begin(kind)) else { return };
     if thread.busy.is_set() {

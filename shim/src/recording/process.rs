@@ -15,6 +15,10 @@ use rustix::mm::Advice;
 
 use super::seats::Seats;
 use crate::context::Table;
+use crate::context::native::Native;
+use crate::context::steps::Steps;
+use crate::context::torch::backward::Graph;
+use crate::context::torch::modules::Models;
 use crate::run::Run;
 
 pub struct Process {
@@ -24,8 +28,10 @@ pub struct Process {
     pub seats: Seats,
     pub contexts: Mutex<Table>,
     pub script_ended: AtomicBool,
-    /// The context of the latest call into autograd's engine.
-    pub backward_caller: AtomicU32,
+    pub graph: Graph,
+    pub models: Mutex<Models>,
+    pub steps: Steps,
+    pub native: Native,
     pub cuda: crate::hooks::CudaState,
     /// A bit for each that has been recorded.
     pub(super) blind_spots: AtomicU32,
@@ -71,7 +77,10 @@ impl Process {
             seats: Seats::new(),
             contexts: Mutex::default(),
             script_ended: AtomicBool::new(false),
-            backward_caller: AtomicU32::new(0),
+            graph: Graph::default(),
+            models: Mutex::default(),
+            steps: Steps::default(),
+            native: Native::new(),
             cuda: Default::default(),
             blind_spots: AtomicU32::new(0),
             gave_up_at: AtomicU64::new(Self::NEVER_GAVE_UP),

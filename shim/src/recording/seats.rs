@@ -103,7 +103,7 @@ impl Seats {
         if !self.has(thread) {
             place.seats.set(Some(self));
             place.seat.set(None);
-            thread.operators.forget_contexts();
+            thread.forget_contexts();
         }
         place.shared_events.set(place.shared_events.get().wrapping_add(1));
         let due =

@@ -9,7 +9,7 @@ mod start;
 
 use std::ffi::{c_int, c_void};
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 use std::time::{Duration, Instant};
 
 use memshim_recorder::process::own_peak_rss_bytes;
@@ -18,8 +18,8 @@ use memshim_trace::event::BlindSpot;
 use memshim_trace::pool::PoolKind;
 use rustix::process::{WaitId, WaitIdOptions};
 
-use crate::context::operator;
 use crate::context::python::Python;
+use crate::context::{native, torch};
 use crate::recording::{self, Process};
 use crate::say::say;
 use crate::thread::Thread;
@@ -35,6 +35,8 @@ pub struct Run {
     /// The program that was loaded into this process, or into the one it was forked from.
     identity: Identity,
     heap_is_bypassed: bool,
+    /// `MEMSHIM_NATIVE`.
+    pub native_everywhere: bool,
 }
 
 static BEGUN: AtomicBool = AtomicBool::new(false);
@@ -59,6 +61,7 @@ pub fn begin(cause: Option<PoolKind>) -> Option<&'static Process> {
     crate::hooks::choose_new_provider();
     let (run, file) = start::start()?;
     Python::attach();
+    native::look_up();
     Process::may_try();
     let run = RUN.get_or_init(|| run);
     match file {
@@ -115,10 +118,31 @@ pub fn on_exit(code: c_int) {
     });
     control.wake_recorder();
     if process.file.identity.key == control.manifest.root {
+        park_threads_that_crash();
         wait_until(EXIT_WAIT, || process.file.is_retired() || control.failure().is_some());
         if let Some(error) = control.failure() {
             process.run.report_failure(error);
         }
+    }
+}
+
+/// Without us the process would be gone by now. Its other threads still run while we wait, among
+/// the ruins of the teardown, and their crash must not become the job's exit status.
+fn park_threads_that_crash() {
+    static EXITING: AtomicI32 = AtomicI32::new(0);
+
+    extern "C" fn park(signal: c_int) {
+        while rustix::thread::gettid().as_raw_nonzero().get() != EXITING.load(Ordering::Relaxed) {
+            _ = rustix::thread::nanosleep(&rustix::thread::Timespec { tv_sec: 1, tv_nsec: 0 });
+        }
+        // SAFETY: both take any valid signal, and may be called in a handler.
+        unsafe { (libc::signal(signal, libc::SIG_DFL), libc::raise(signal)) };
+    }
+
+    EXITING.store(rustix::thread::gettid().as_raw_nonzero().get(), Ordering::Relaxed);
+    for signal in [libc::SIGSEGV, libc::SIGBUS, libc::SIGABRT, libc::SIGILL, libc::SIGFPE] {
+        // SAFETY: the handler stays loaded, and makes only system calls.
+        unsafe { libc::signal(signal, park as *const () as usize) };
     }
 }
 
@@ -149,7 +173,9 @@ impl Run {
         let process = Process::start(self, file);
         let blind = [
             (Python::is_unknown(), BlindSpot::UnknownPython),
-            (operator::is_unknown(), BlindSpot::UnknownTorch),
+            (torch::is_unknown(), BlindSpot::UnknownTorch),
+            (torch::tensor::is_unknown(), BlindSpot::UnknownTensors),
+            (self.native_everywhere && !native::is_possible(), BlindSpot::NoUnwinding),
             (self.heap_is_bypassed, BlindSpot::ForeignMalloc),
         ];
         for (_, spot) in blind.into_iter().filter(|(is_blind, _)| *is_blind) {

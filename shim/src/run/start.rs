@@ -148,7 +148,11 @@ fn describe(spool: Spool, control: Control) -> io::Result<Run> {
         arguments: arguments.map(<[u8]>::to_vec).collect(),
     };
     let identity = identify(&control, program)?;
-    Ok(Run { control, spool, identity, heap_is_bypassed: crate::hooks::heap_is_bypassed() })
+    let is_root = identity.key == control.manifest.root;
+    let native = environment::choice("MEMSHIM_NATIVE", [("0", false), ("1", true)], is_root);
+    let (native_everywhere, heap_is_bypassed) =
+        (native == Some(true), crate::hooks::heap_is_bypassed());
+    Ok(Run { control, spool, identity, heap_is_bypassed, native_everywhere })
 }
 
 /// `program`, as running in this process from now on.

@@ -86,8 +86,7 @@ impl Journal {
         }
         let mut fresh = Self::create(self.path.with_extension("draft"))?;
         for drain in drains {
-            let blocks = drain.blocks().iter();
-            fresh.note(drain, blocks.map(|(address, block)| BlockChange::Born(address, block)))?;
+            fresh.note(drain, drain.blocks().as_changes())?;
         }
         fresh.commit(trace_bytes)?;
         fs::rename(&fresh.path, &self.path)?;

@@ -20,6 +20,8 @@ pub struct Layout {
     pub code_file: usize,
     pub code_name: usize,
     pub code_qualified_name: usize,
+    /// The tuples that name a frame's variables, in the order of its slots.
+    pub code_variables: &'static [usize],
     /// Where the characters of a compact string start: ASCII, and any other.
     pub ascii_text: usize,
     pub other_text: usize,
@@ -32,8 +34,15 @@ pub struct InlineFrames {
 }
 
 pub const OBJECT_TYPE: usize = 8;
+pub const SIZE: usize = 16;
+pub const CELL_VALUE: usize = 16;
+pub const WEAK_TARGET: usize = 16;
+pub const TYPE_NAME: usize = 24;
 pub const TYPE_BASIC_SIZE: usize = 32;
 pub const TYPE_DEALLOC: usize = 48;
+pub const TYPE_VECTORCALL_OFFSET: usize = 56;
+pub const TYPE_FLAGS: usize = 168;
+pub const TYPE_DICT: usize = 264;
 pub const STRING_LENGTH: usize = 16;
 pub const STRING_STATE: usize = 32;
 
@@ -54,6 +63,7 @@ const V3_10: Layout = Layout {
     code_file: 104,
     code_name: 112,
     code_qualified_name: 112,
+    code_variables: &[72, 88, 80],
     ascii_text: 48,
     other_text: 72,
 };
@@ -70,6 +80,7 @@ const V3_11: Layout = Layout {
     code_file: 112,
     code_name: 120,
     code_qualified_name: 128,
+    code_variables: &[96],
     ..V3_10
 };
 

@@ -3,18 +3,27 @@
 //! That is sound because only a thread itself changes its chain of frames, and it is here. Each
 //! frame keeps its code object alive, and the names in a code object never change.
 
+mod layout;
+pub mod objects;
+
 use std::ffi::{CStr, c_char, c_int};
 use std::num::NonZeroUsize;
+use std::ops::Range;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use memshim_trace::context::MAX_NAME_BYTES;
 
-use super::layout::{self, Layout};
+use self::layout::Layout;
+use self::objects::{Api, Objects};
+use super::torch;
+use crate::peek::read;
 use crate::symbols::{self, Symbol};
 
 pub struct Python {
     layout: Layout,
+    api: Api,
+    interpreter: Range<usize>,
     code_type: usize,
     this_thread: unsafe extern "C" fn() -> usize,
     finalizing: unsafe extern "C" fn() -> c_int,
@@ -35,14 +44,6 @@ pub struct Position {
     pub code: usize,
     /// The instruction's offset in bytes, which is even, plus one in a generator.
     pub offset: i32,
-}
-
-/// # Safety
-/// A valid `T` lies at that place.
-#[inline(always)]
-unsafe fn read<T>(address: usize, offset: usize) -> T {
-    // SAFETY: the caller's promise.
-    unsafe { ((address + offset) as *const T).read() }
 }
 
 impl Python {
@@ -88,6 +89,8 @@ impl Python {
                 if layout.minor < 13 { c"_Py_IsFinalizing" } else { c"Py_IsFinalizing" };
             Some(Self {
                 layout,
+                api: Api::look_up()?,
+                interpreter: symbols::global(c"_PyEval_EvalFrameDefault")?.extent(),
                 code_type,
                 this_thread: symbols::global(c"PyGILState_GetThisThreadState")?.function(),
                 finalizing: symbols::global(finalizing)?.function(),
@@ -156,19 +159,28 @@ impl Python {
         (count, true)
     }
 
-    /// The address of `self` in the innermost call of the method whose code is `code`. No closure
-    /// may use it, or it lies in a cell instead.
-    pub fn self_of(&self, top: Frame, code: usize) -> Option<usize> {
-        let layout = &self.layout;
-        // SAFETY: these are live frames of this thread. A method has a first local.
-        unsafe {
-            let previous =
-                |frame: &usize| Some(read(*frame, layout.frame_previous)).filter(|at| *at != 0);
-            let mut frames = std::iter::successors(Some(top.0.get()), previous);
-            let frame =
-                frames.find(|frame| read::<usize>(*frame, layout.frame_code) & !3 == code)?;
-            Some(read::<usize>(frame, layout.frame_locals) & !3).filter(|object| *object != 0)
-        }
+    /// The calling thread's frames, innermost first.
+    pub fn frames(&self) -> impl Iterator<Item = Frame> {
+        let previous = self.layout.frame_previous;
+        // SAFETY: each is a live frame of this thread, laid out as the table says.
+        std::iter::successors(self.top_frame(), move |frame| unsafe {
+            read::<Option<NonZeroUsize>>(frame.0.get(), previous).map(Frame)
+        })
+    }
+
+    /// `None` for a frame of the interpreter's own.
+    fn code_of(&self, frame: Frame) -> Option<usize> {
+        let mut position = [Position { code: 0, offset: 0 }];
+        self.walk(frame, &mut position);
+        // SAFETY: the frame is alive.
+        let code = unsafe { read::<usize>(frame.0.get(), self.layout.frame_code) } & !3;
+        let [position] = position;
+        (code != 0 && position.code == code && self.has_code(position)).then_some(code)
+    }
+
+    /// The machine code of the interpreter's loop.
+    pub fn interpreter(&self) -> &Range<usize> {
+        &self.interpreter
     }
 
     /// Whether `position`, from the walk in progress, names a code object.
@@ -193,13 +205,13 @@ impl Python {
         }
     }
 
-    /// Maps the file, name and qualified name of a position that [`Self::has_code`].
-    pub fn names<T>(&self, position: Position, mut each: impl FnMut(&[u8]) -> T) -> [T; 3] {
+    /// Maps the file, name and qualified name of a live code object.
+    pub fn names<T>(&self, code: usize, mut each: impl FnMut(&[u8]) -> T) -> [T; 3] {
         let Layout { code_file, code_name, code_qualified_name, .. } = self.layout;
         let mut buffer = [0; MAX_NAME_BYTES];
         [code_file, code_name, code_qualified_name].map(|field| {
             // SAFETY: the code object is alive, and these three fields are strings.
-            each(unsafe { self.text(read(position.code, field), &mut buffer) })
+            each(unsafe { self.text(read(code, field), &mut buffer) })
         })
     }
 
@@ -249,6 +261,17 @@ impl Python {
 unsafe extern "C" fn on_code_dealloc(code: usize) {
     super::table::forget_code(code);
     if let Some(python) = Python::get() {
+        // A module's code dies when its import is done: a moment with the GIL, on whichever thread.
+        if !torch::is_attached()
+            && let [(true, _), (_, true), _] = python.names(code, |text| {
+                (text.windows(6).any(|part| part == b"torch/"), text == b"<module>")
+            })
+            // SAFETY: objects are freed with the GIL.
+            && let Some(objects) = unsafe { Objects::get() }
+        {
+            let _errno = crate::errno::Keep::new();
+            objects.without_gc(|| torch::attach(objects));
+        }
         // SAFETY: Python's own call, passed on to the function that it meant.
         unsafe { (python.code_dealloc)(code) }
     }

@@ -14,7 +14,7 @@ use memshim_trace::pool::{Pool, PoolKind};
 
 use super::caller::{Caller, Role};
 use super::{OUT_OF_MEMORY, SUCCESS, Status, driver};
-use crate::context::operator;
+use crate::context::torch;
 use crate::recording::{self, Lifted, Process};
 use crate::thread::Thread;
 
@@ -144,7 +144,7 @@ impl Call {
             self.caller.is_torch(),
         );
         if self.takes_tensors(memory) {
-            operator::follow();
+            torch::follow();
             count(Pool { kind: PoolKind::CudaTensors, device }, (address, size), false);
         }
     }

@@ -1,0 +1,100 @@
+//! Registers for torch's scopes (`at::RecordFunction`) through `at::addGlobalCallback`.
+
+use std::ffi::{CStr, c_char};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use memshim_trace::event::BlindSpot;
+
+use super::{backward, marks, operator};
+use crate::context::python::Python;
+use crate::{recording, symbols};
+
+const ADD_CALLBACK: &CStr = c"_ZN2at17addGlobalCallbackENS_22RecordFunctionCallbackE";
+const NAME_OF: &CStr = c"_ZNK2at14RecordFunction4nameEv";
+
+/// `at::RecordScope`.
+const OPERATOR_SCOPE: usize = 0;
+const BACKWARD_SCOPE: usize = 1;
+const USER_SCOPE: usize = 7;
+
+/// The address of an `at::RecordFunction`, which lives from a scope's start to its end.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct Call(pub usize);
+
+/// `at::RecordFunctionCallback`, the same from torch 2.0 to 2.16.
+#[repr(C)]
+struct Callback {
+    /// Returns a `unique_ptr`, which the ABI passes back through a hidden first argument.
+    start: extern "C" fn(&mut usize, Call) -> &mut usize,
+    end: Option<extern "C" fn(Call, usize)>,
+    sampling: f64,
+    scopes: [bool; 10],
+    /// Whether we need inputs, outputs and ids, then padding.
+    needs: [bool; 6],
+}
+
+static NAME: OnceLock<unsafe extern "C" fn(Call) -> *const c_char> = OnceLock::new();
+static TRIED: AtomicBool = AtomicBool::new(false);
+static UNKNOWN: AtomicBool = AtomicBool::new(false);
+
+/// Whether the process has a torch whose operators we cannot follow.
+pub fn is_unknown() -> bool {
+    UNKNOWN.load(Ordering::Relaxed)
+}
+
+/// Call it whenever torch shows itself. An operator that is running at the first call goes unnamed.
+#[inline]
+pub fn follow() {
+    if !TRIED.load(Ordering::Relaxed) {
+        first_sight();
+    }
+}
+
+#[cold]
+fn first_sight() {
+    if recording::Process::current().is_none() || TRIED.swap(true, Ordering::Relaxed) {
+        return;
+    }
+    // A program that embeds Python may have loaded it only now.
+    Python::attach();
+    if register().is_none() {
+        UNKNOWN.store(true, Ordering::Relaxed);
+        recording::blind(BlindSpot::UnknownTorch);
+    }
+}
+
+fn register() -> Option<()> {
+    let [add, name] = [ADD_CALLBACK, NAME_OF].map(|name| symbols::hinted(name, "libtorch"));
+    let callback = |start, end, wanted: usize| {
+        let scopes = std::array::from_fn(|scope| scope == wanted);
+        Callback { start, end, sampling: 1.0, scopes, needs: [false; 6] }
+    };
+    // SAFETY: the mangled names fix the signatures, and `Callback` has the layout of torch's class.
+    unsafe {
+        let add = add?.function::<unsafe extern "C-unwind" fn(Callback) -> u64>();
+        NAME.set(name?.function()).ok()?;
+        backward::look_up();
+        add(callback(operator::start, Some(operator::end), OPERATOR_SCOPE));
+        add(callback(backward::start, None, BACKWARD_SCOPE));
+        add(callback(marks::start, Some(marks::end), USER_SCOPE));
+    }
+    Some(())
+}
+
+impl Call {
+    /// # Safety
+    /// The scope has not ended, and the result is not used after it has.
+    pub unsafe fn name<'a>(self) -> &'a [u8] {
+        // SAFETY: the accessor returns a C string that lives as long as the call.
+        NAME.get().map_or(&[], |name| unsafe { CStr::from_ptr(name(self)).to_bytes() })
+    }
+
+    /// One that lies on the heap can end at any time, on any thread.
+    #[inline(always)]
+    pub fn is_on_our_stack(self) -> bool {
+        let here = 0u8;
+        self.0.wrapping_sub((&raw const here).addr()) < 64 << 10
+    }
+}

@@ -1,0 +1,142 @@
+//! Reads a tensor's shape and storage out of torch's objects.
+//!
+//! No offset is assumed. The first tensor that we see being made has a known shape and address,
+//! and the layout is the one among those of torch 2.0 to 2.16 under which it shows them.
+
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use memshim_trace::event::BlindSpot;
+use memshim_trace::shape::{MAX_RANK, Shape};
+
+use super::Classes;
+use crate::context::python::objects::{Object, Objects};
+use crate::peek::{read, try_word};
+use crate::recording;
+
+/// Behind the counts of references: a `TensorImpl`'s storage, and a `StorageImpl`'s data. Also
+/// where a Python tensor has its `TensorImpl`.
+const FIRST_FIELDS: [usize; 2] = [16, 24];
+
+/// A `TensorImpl`'s rank, and behind that its sizes, its number of elements and its dtype.
+const RANKS: [usize; 3] = [56, 64, 72];
+const SIZES: usize = 8;
+const ELEMENTS: usize = 96;
+const DTYPE: usize = 104;
+/// With more dimensions, the sizes lie elsewhere.
+const INLINE_RANK: usize = 5;
+
+struct Layout {
+    /// Of a plain `TensorImpl`. Sparse, nested and other kinds have their own, and are not read.
+    vtable: usize,
+    storage: usize,
+    rank: usize,
+}
+
+static LAYOUT: OnceLock<Option<Layout>> = OnceLock::new();
+static IN_OBJECT: AtomicUsize = AtomicUsize::new(0);
+
+/// The address of a `c10::TensorImpl` that is alive.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Tensor(usize);
+
+pub fn is_unknown() -> bool {
+    matches!(LAYOUT.get(), Some(None))
+}
+
+/// Call it with a tensor that has just been made, in `shape`, with its data at `data`.
+#[inline]
+pub fn learn(tensor: usize, shape: Shape, data: usize) {
+    if LAYOUT.get().is_none() && shape.elements() > 1 && shape.sizes().len() <= INLINE_RANK {
+        // No waiting for another thread: a fork may have left it behind.
+        _ = LAYOUT.set(calibrate(tensor, shape, data));
+        if is_unknown() {
+            recording::blind(BlindSpot::UnknownTensors);
+        }
+    }
+}
+
+#[cold]
+fn calibrate(tensor: usize, shape: Shape, data: usize) -> Option<Layout> {
+    let has = |at: usize, value: u64| try_word(tensor, at) == Some(value as usize);
+    let has_data =
+        |at: &usize| try_word(tensor, *at).and_then(|storage| try_word(storage, *at)) == Some(data);
+    let has_shape = |at: &usize| {
+        has(*at, shape.sizes().len() as u64)
+            && shape
+                .sizes()
+                .iter()
+                .enumerate()
+                .all(|(index, size)| has(at + SIZES + 8 * index, *size))
+            && has(at + ELEMENTS, shape.elements())
+            && try_word(tensor, at + DTYPE).is_some_and(|word| word as u16 == shape.dtype.into())
+    };
+    Some(Layout {
+        vtable: try_word(tensor, 0)?,
+        storage: FIRST_FIELDS.into_iter().find(has_data)?,
+        rank: RANKS.into_iter().find(has_shape)?,
+    })
+}
+
+fn layout() -> Option<&'static Layout> {
+    LAYOUT.get()?.as_ref()
+}
+
+impl Tensor {
+    /// # Safety
+    /// `address` is that of a live `TensorImpl`.
+    pub unsafe fn at(address: usize) -> Option<Self> {
+        // SAFETY: it has virtual functions, and so begins with their table.
+        (unsafe { read::<usize>(address, 0) } == layout()?.vtable).then_some(Self(address))
+    }
+
+    pub fn is_one(objects: Objects, object: Object) -> bool {
+        Classes::get().is_some_and(|classes| objects.is_instance(object, classes.tensor))
+    }
+
+    /// `None` for any other object, and for a tensor that is not plain.
+    pub fn of(objects: Objects, object: Object) -> Option<Self> {
+        let vtable = layout().filter(|_| Self::is_one(objects, object))?.vtable;
+        if IN_OBJECT.load(Relaxed) == 0 {
+            let is_plain = |at: &usize| {
+                try_word(object.address(), *at).and_then(|at| try_word(at, 0)) == Some(vtable)
+            };
+            IN_OBJECT.store(FIRST_FIELDS.into_iter().find(is_plain)?, Relaxed);
+        }
+        // SAFETY: a Python tensor has its `TensorImpl` there, or null while it is being made.
+        unsafe {
+            Self::at(Some(read(object.address(), IN_OBJECT.load(Relaxed))).filter(|at| *at != 0)?)
+        }
+    }
+
+    /// The address of its storage's data. A meta or fake tensor has none.
+    pub fn data(self) -> Option<usize> {
+        let at = layout()?.storage;
+        // SAFETY: the layout has been checked, and a tensor keeps its storage alive.
+        unsafe {
+            let storage = Some(read::<usize>(self.0, at)).filter(|storage| *storage != 0)?;
+            Some(read(storage, at)).filter(|data| *data != 0)
+        }
+    }
+
+    pub fn dtype(self) -> Option<u8> {
+        // SAFETY: the layout has been checked.
+        unsafe { read::<u16>(self.0, layout()?.rank + DTYPE) }.try_into().ok()
+    }
+
+    pub fn shape(self) -> Option<Shape> {
+        let at = self.0 + layout()?.rank;
+        // SAFETY: the layout has been checked. There are as many sizes as the rank says, in place
+        // or behind a pointer.
+        let (sizes, elements) = unsafe {
+            let rank = Some(read::<usize>(at, 0)).filter(|rank| *rank <= MAX_RANK)?;
+            let sizes = if rank <= INLINE_RANK { at + SIZES } else { read(at, SIZES) };
+            (std::slice::from_raw_parts(sizes as *const u64, rank), read::<u64>(at, ELEMENTS))
+        };
+        // A tensor without data may have symbolic sizes, which are kept elsewhere.
+        Shape::new(self.dtype()?, sizes).filter(|shape| {
+            shape.elements() == elements && (elements == 0 || self.data().is_some())
+        })
+    }
+}

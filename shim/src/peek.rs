@@ -1,0 +1,26 @@
+//! Reads memory that belongs to Python, torch or the loader.
+
+pub const PAGE_BYTES: usize = 4096;
+
+/// # Safety
+/// A valid `T` lies at that place.
+#[inline(always)]
+pub unsafe fn read<T>(address: usize, offset: usize) -> T {
+    // SAFETY: the caller's promise.
+    unsafe { ((address + offset) as *const T).read() }
+}
+
+/// Whether the word at `address` can be read. The kernel tries, so no signal is raised.
+pub fn is_readable(address: usize) -> bool {
+    let _errno = crate::errno::Keep::new();
+    // SAFETY: the kernel copies the set in before it refuses the invalid action, and changes nothing.
+    unsafe { libc::syscall(libc::SYS_rt_sigprocmask, !0, address, 0usize, 8usize) };
+    address >= PAGE_BYTES && std::io::Error::last_os_error().raw_os_error() == Some(libc::EINVAL)
+}
+
+/// The word at a place that may hold anything, or nothing.
+pub fn try_word(address: usize, offset: usize) -> Option<usize> {
+    let address = address.checked_add(offset).filter(|address| address.is_multiple_of(8))?;
+    // SAFETY: the word is mapped and aligned, and any bits are a valid number.
+    is_readable(address).then(|| unsafe { read(address, 0) })
+}
