@@ -10,7 +10,7 @@ use memshim_trace::pool::Pool;
 use crate::findings::{Checkup, Python};
 use crate::render;
 
-/// It uses torch on the CPU only. The second tensor is the first whose operator has a name.
+/// It uses torch on the CPU only.
 const TRIAL: &str = r#"
 import json, platform, sys
 found = {"path": sys.executable, "version": platform.python_version()}

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use crate::cli::Table;
 use crate::findings::gpus;
-use crate::render;
+use crate::render::{self, svg::Charts};
 
 pub fn gpus(path: &Path, table: &Table) -> anyhow::Result<()> {
     let trace = super::open(path, table.pid)?;
@@ -16,10 +16,7 @@ pub fn gpus(path: &Path, table: &Table) -> anyhow::Result<()> {
         true => render::json::gpus(&gpus, &warnings),
         false => render::text::gpus(&gpus, &warnings, super::wants_colour()),
     })?;
-    match &table.svg {
-        Some(folder) if !gpus.is_empty() => {
-            super::write_charts(folder, &[render::svg::gpus(&gpus)?])
-        }
-        _ => Ok(()),
-    }
+    let mut charts = Charts::new(Vec::new(), &warnings, table.svg.is_some());
+    charts.gpus(&gpus)?;
+    table.svg.as_ref().map_or(Ok(()), |folder| super::write_charts(folder, &charts.files))
 }

@@ -5,6 +5,7 @@ pub mod gpus;
 pub mod run;
 pub mod seal;
 pub mod summary;
+pub mod tensors;
 
 use std::io::{self, IsTerminal, Write};
 use std::path::Path;
@@ -38,6 +39,10 @@ fn open(path: &Path, pid: Option<u32>) -> anyhow::Result<Trace> {
 }
 
 fn write_charts(folder: &Path, charts: &[(&str, String)]) -> anyhow::Result<()> {
+    if charts.is_empty() {
+        _ = writeln!(io::stderr(), "memanalyze: there is nothing to chart");
+        return Ok(());
+    }
     let written = std::fs::create_dir_all(folder).and_then(|()| {
         charts.iter().try_for_each(|(name, svg)| std::fs::write(folder.join(name), svg))
     });

@@ -2,11 +2,13 @@
 
 use std::path::Path;
 
-use anyhow::anyhow;
+use anyhow::{anyhow, bail};
 
 use crate::cli::View;
-use crate::findings::{Question, Summary};
-use crate::render;
+use crate::findings::tensors::step::Step;
+use crate::findings::tensors::{Subject, modules, operators};
+use crate::findings::{Question, Summary, Symbols};
+use crate::render::{self, svg::Charts};
 
 const DEFAULT_ROWS: usize = 10;
 
@@ -14,7 +16,8 @@ pub fn summarize(path: &Path, view: &View) -> anyhow::Result<()> {
     let table = &view.table;
     let question =
         Question { pid: table.pid, pool: table.pool, fold_imports: !(view.imports || table.json) };
-    let summary = Summary::of(&super::open(path, table.pid)?, question);
+    let trace = super::open(path, table.pid)?;
+    let summary = Summary::of(&trace, question);
 
     let rows = table.top.unwrap_or(DEFAULT_ROWS);
     let style = render::text::Style { rows, colour: super::wants_colour(), trace: path };
@@ -31,8 +34,21 @@ pub fn summarize(path: &Path, view: &View) -> anyhow::Result<()> {
         }
     };
     super::print(&text)?;
-    match &table.svg {
-        Some(folder) => super::write_charts(folder, &render::svg::charts(&summary, rows)?),
-        None => Ok(()),
+    let Some(folder) = &table.svg else { return Ok(()) };
+    let Some(main) = summary.main_process().filter(|main| !main.pools.is_empty()) else {
+        bail!(
+            "there is nothing to chart: no allocation was recorded\nhelp: check --pool and --pid, if given"
+        );
+    };
+    let mut charts = Charts::new(main.command.clone(), &summary.warnings, true);
+    charts.summary(&summary, main, rows)?;
+    let symbols = Symbols::of(&trace);
+    if let Some(subject) = Subject::of(&trace, &symbols, Some(main.pid), table.pool)
+        .filter(|subject| subject.kind().holds_tensors())
+    {
+        charts.step(|| Step::of(&subject, None))?;
+        charts.modules(&modules::of(&subject), usize::MAX)?;
+        charts.operators(&operators::of(&subject), rows)?;
     }
+    super::write_charts(folder, &charts.files)
 }

@@ -9,6 +9,9 @@ mod numbering;
 mod out_of_memory;
 mod pools;
 mod sites;
+mod symbols;
+pub mod tensors;
+mod work;
 
 use std::collections::HashMap;
 
@@ -19,11 +22,14 @@ pub use leaks::{Judged, Leak};
 use memshim_trace::model::{Program, Trace};
 use memshim_trace::pool::PoolKind;
 use memshim_trace::record::How;
+use memshim_trace::steps::Signal;
 pub use numbering::SiteDetail;
 pub use out_of_memory::{Cause, OutOfMemory, Outcome, Retries};
 pub use pools::PoolSummary;
 use sites::Sites;
 pub use sites::{Frame, Place};
+pub use symbols::Symbols;
+pub use work::Phase;
 
 /// A process that never had this much is not worth a line of text.
 const MINOR_BYTES: u64 = 4 << 20;
@@ -40,8 +46,8 @@ pub struct Summary {
     /// The root's command line, and how the root ended.
     pub command: Vec<String>,
     pub ending: Option<How>,
-    /// The most optimizer steps of any process. `None` if there were none.
-    pub steps: Option<u64>,
+    /// The best signal that any process gave, and the most steps by it.
+    pub steps: Option<(Signal, u64)>,
     /// In order of starting.
     pub processes: Vec<Process>,
     /// Worst first.
@@ -62,7 +68,7 @@ pub struct Process {
     /// Whether "live" is at the end of a Python script, and not at the last event.
     pub script_ended: bool,
     pub peak_rss_bytes: Option<u64>,
-    pub steps: u64,
+    pub steps: Option<(Signal, u64)>,
     pub judged: Judged,
     /// Each pool before the one that lies inside it.
     pub pools: Vec<PoolSummary>,
@@ -70,6 +76,7 @@ pub struct Process {
 
 impl Summary {
     pub fn of(trace: &Trace, question: Question) -> Self {
+        let symbols = &Symbols::of(trace);
         let tree = processes_of(trace);
         let root = tree.first().and_then(|programs| programs.last());
         let mut summary = Self {
@@ -87,7 +94,8 @@ impl Summary {
             .iter()
             .filter(|programs| question.pid.is_none_or(|pid| pid == programs[0].identity.pid))
         {
-            let all_sites: Vec<_> = programs.iter().map(|program| Sites::of(program)).collect();
+            let all_sites: Vec<_> =
+                programs.iter().map(|program| Sites::of(program, symbols)).collect();
             let mut judged = Judged::TooShort;
             for sites in &all_sites {
                 judged = summary.examine(sites);
@@ -103,8 +111,7 @@ impl Summary {
             .out_of_memory
             .sort_by_key(|error| (error.outcome != Outcome::Fatal, error.split.at_ns));
         summary.retries.sort_by_key(|retries| std::cmp::Reverse(retries.count));
-        summary.steps =
-            summary.processes.iter().map(|process| process.steps).max().filter(|steps| *steps > 0);
+        summary.steps = best_steps(summary.processes.iter().filter_map(|process| process.steps));
         summary.number_sites();
         summary
     }
@@ -151,6 +158,15 @@ impl Summary {
     }
 }
 
+/// Lower is better. All loops rank alike.
+fn rank_of(signal: Signal) -> Signal {
+    if matches!(signal, Signal::Loop(_)) { Signal::Loop(Default::default()) } else { signal }
+}
+
+fn best_steps(all: impl Iterator<Item = (Signal, u64)>) -> Option<(Signal, u64)> {
+    all.min_by_key(|(signal, steps)| (rank_of(*signal), std::cmp::Reverse(*steps)))
+}
+
 /// The programs of each process: more than one where it called exec.
 fn processes_of(trace: &Trace) -> Vec<Vec<&Program>> {
     let (mut processes, mut places) = (Vec::<Vec<_>>::new(), HashMap::new());
@@ -185,7 +201,7 @@ impl Process {
             ending: last.ending.map(|ending| ending.how),
             script_ended: last.script_end_ns.is_some(),
             peak_rss_bytes: last.ending.and_then(|ending| ending.peak_rss_bytes),
-            steps: programs.iter().map(|sites| sites.program.steps).sum(),
+            steps: best_steps(programs.iter().filter_map(|sites| sites.program.steps())),
             judged,
             pools,
         }

@@ -159,7 +159,7 @@ fn explain(sites: &Sites<'_>, gpu: &Gpu, post_mortem: &PostMortem) -> OutOfMemor
             Some(How::Exit(_) | How::Vanished) => Outcome::Fatal,
             None => Outcome::Open,
         },
-        step: (post_mortem.steps > 0).then_some(post_mortem.steps + 1),
+        step: post_mortem.ticks.best().map(|signal| post_mortem.ticks.ticks(signal) + 1),
         asked_bytes: request.size,
         place: sites.place(request.context),
         cause: match failure.driver_refused {

@@ -8,6 +8,7 @@ use memshim_trace::pool::{Amount, Pool, PoolKind};
 
 use super::contents::Contents;
 use super::sites::Sites;
+use super::tensors::alive::{Alive, When};
 
 pub struct PoolSummary {
     pub pool: Pool,
@@ -22,6 +23,8 @@ pub struct PoolSummary {
     pub peak_ns: u64,
     /// The step that the peak fell in, counted from 1. `None` after the last, or with no steps.
     pub peak_step: Option<u64>,
+    /// For a pool of tensors.
+    pub peak_tensors: Option<Alive>,
     pub peak: Contents,
     pub live: Contents,
     pub timeline: Vec<Span>,
@@ -85,6 +88,11 @@ fn summarize(programs: &[Sites<'_>], pool: Pool, fold_imports: bool) -> Option<P
         || programs.iter().filter_map(|sites| Some((sites, sites.program.pools.get(&pool)?)));
     let (peaked, peak) = states().max_by_key(|(_, state)| state.peak_bytes)?;
     let last = programs.last()?;
+    let peak_tensors =
+        pool.kind.holds_tensors().then(|| Alive::of(peaked, pool, When::Peak).ok()).flatten();
+    let step_by_history = peaked.program.steps().and_then(|(signal, steps)| {
+        Some(peak.ticks_before_peak(signal)? + 1).filter(|step| *step <= steps)
+    });
     Some(PoolSummary {
         pool,
         estimated: programs.iter().any(|sites| is_estimated(sites.program, pool)),
@@ -93,7 +101,8 @@ fn summarize(programs: &[Sites<'_>], pool: Pool, fold_imports: bool) -> Option<P
         allocated: states().map(|(_, state)| state.allocated).sum(),
         peak_bytes: peak.peak_bytes,
         peak_ns: peak.peak_ns,
-        peak_step: Some(peak.peak_steps + 1).filter(|step| *step <= peaked.program.steps),
+        peak_step: peak_tensors.as_ref().map_or(step_by_history, |alive| alive.step),
+        peak_tensors,
         peak: Contents::of(peaked, &peak.peak(), fold_imports),
         live: Contents::of(last, &last.program.live(pool), fold_imports),
         timeline: programs.iter().flat_map(|sites| timeline(sites.program, pool)).collect(),
@@ -106,7 +115,7 @@ fn timeline(program: &Program, pool: Pool) -> impl Iterator<Item = Span> {
     let spans = program.history.points().iter().scan(0, move |live_bytes, point| {
         let (low_bytes, high_bytes) = match point.pools.iter().find(|change| change.pool == pool) {
             Some(change) => {
-                *live_bytes = change.live_bytes;
+                *live_bytes = change.live.bytes;
                 (change.low_bytes, change.high_bytes)
             }
             None => (*live_bytes, *live_bytes),

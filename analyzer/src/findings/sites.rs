@@ -1,17 +1,23 @@
 //! Which line does a context belong to?
 //!
 //! A context's *site* is its innermost frame in the user's own code, or its innermost frame of
-//! all if it has none there.
+//! all if it has none there. Without Python, it is the native frame that called the C library.
 
+use std::collections::HashMap;
 use std::fmt::Write;
 
-use memshim_trace::context::{ContextId, Function, Label, NameId};
+use memshim_trace::context::{ContextId, Label, NameId};
 use memshim_trace::model::Program;
 use memshim_trace::origin::is_user_file;
 
+use super::symbols::Symbols;
+use super::work::{self, Phase, Work};
+
+const ALLOCATORS: [&str; 5] =
+    ["/libc.so", "/libstdc++.so", "/libc++.so", "/ld-linux", "/libgcc_s.so"];
 const MODEL_CODE: [&str; 3] = ["/torch/nn/modules/", "/torch/autograd/", "/torch/optim/"];
 
-/// A file and a line. `None` where there is no Python frame.
+/// A file and a line, or a library and an address. `None` where there is no frame.
 pub type SiteKey = Option<(NameId, u32)>;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -22,6 +28,8 @@ pub struct Frame {
     pub qualified_name: String,
     /// The line's text when the job ran, for the user's own code.
     pub source: Option<String>,
+    /// The library and the address in it. Where the line is not known, it is 0 and the file is the library.
+    pub native: Option<(String, u32)>,
 }
 
 /// Where blocks were allocated.
@@ -33,21 +41,30 @@ pub struct Place {
     /// Outermost first, as in a traceback.
     pub stack: Vec<Frame>,
     pub outer_frames_left_out: bool,
+    /// The site is that of a sample of the blocks.
+    pub is_sampled: bool,
     pub operator: Option<String>,
+    pub module: Option<String>,
+    pub phase: Option<Phase>,
 }
 
 impl Place {
     /// What tells one site from another.
     pub fn line(&self) -> Option<(&str, u32)> {
-        self.site.as_ref().map(|frame| (frame.file.as_str(), frame.line))
+        self.site.as_ref().map(|frame| match &frame.native {
+            Some((library, offset)) => (library.as_str(), *offset),
+            None => (frame.file.as_str(), frame.line),
+        })
     }
 }
 
 /// What a context's path from the root amounts to.
 #[derive(Clone, Copy, Default)]
 pub struct Origin {
-    frame: Option<(Function, u32)>,
+    frame: Option<Label>,
     is_users: bool,
+    /// Only a sample of such blocks has these native frames, so they count under no site.
+    pub is_sampled: bool,
     /// The file of the outermost frame.
     script: Option<NameId>,
     /// An import is running below the site.
@@ -60,7 +77,11 @@ pub struct Origin {
 
 impl Origin {
     pub fn key(&self) -> SiteKey {
-        self.frame.map(|(function, line)| (function.file, line))
+        match self.frame.filter(|_| !self.is_sampled)? {
+            Label::Frame { function, line } => Some((function.file, line)),
+            Label::Native { library, offset, .. } => Some((library, offset)),
+            _ => None,
+        }
     }
 }
 
@@ -68,10 +89,13 @@ pub struct Sites<'a> {
     pub program: &'a Program,
     /// By context.
     origins: Vec<Origin>,
+    work: Vec<Work>,
+    module_names: HashMap<ContextId, String>,
+    symbols: &'a Symbols,
 }
 
 impl<'a> Sites<'a> {
-    pub fn of(program: &'a Program) -> Self {
+    pub fn of(program: &'a Program, symbols: &'a Symbols) -> Self {
         let users: Vec<_> = program.names().iter().map(|name| is_user_file(name)).collect();
         let has = |name: &[u8], part: &str| {
             name.windows(part.len()).any(|window| window == part.as_bytes())
@@ -83,58 +107,103 @@ impl<'a> Sites<'a> {
         for context in program.contexts() {
             let mut origin = origins[context.parent.0 as usize];
             match context.label {
-                Label::Frame { function, line } => {
+                Label::Frame { function, .. } => {
                     let file = program.name(function.file);
                     let is_script = *origin.script.get_or_insert(function.file) == function.file;
                     // `python -c` runs the user's code under a name that generated code has too.
                     let is_users = users.get(function.file.0 as usize) == Some(&true)
                         || (is_script && matches!(file, b"<string>" | b"<stdin>"));
                     if is_users || !origin.is_users {
-                        (origin.frame, origin.is_users) = (Some((function, line)), is_users);
+                        (origin.frame, origin.is_users) = (Some(context.label), is_users);
                     }
                     origin.in_model |= model_code.get(function.file.0 as usize) == Some(&true);
                     origin.importing =
                         !is_users && (origin.importing || file.starts_with(b"<frozen importlib."));
                 }
                 Label::Backing => origin.backing = true,
-                Label::Operator(_) | Label::FramesLeftOut => {}
+                Label::Sampled => origin.is_sampled = true,
+                Label::Native { library, .. } if origin.script.is_none() => {
+                    let is_users = !ALLOCATORS.iter().any(|name| has(program.name(library), name));
+                    if is_users || !origin.is_users {
+                        (origin.frame, origin.is_users) = (Some(context.label), is_users);
+                    }
+                }
+                _ => {}
             }
             origins.push(origin);
         }
-        Self { program, origins }
+        Self {
+            program,
+            origins,
+            work: work::of(program),
+            module_names: work::module_names(program),
+            symbols,
+        }
     }
 
     pub fn origin(&self, context: ContextId) -> &Origin {
         &self.origins[context.0 as usize]
     }
 
-    pub fn place(&self, context: ContextId) -> Place {
-        let site = self.origin(context).frame.map(|(function, line)| self.frame(function, line));
-        let mut place = Place { site, ..Place::default() };
-        for label in self.program.labels(context) {
-            match label {
-                Label::Frame { function, line } => place.stack.push(self.frame(function, line)),
-                Label::Operator(name) => {
-                    let name = self.program.name(name);
-                    let node = name.strip_prefix(b"autograd::engine::evaluate_function: ");
-                    place.operator = Some(text_of(node.unwrap_or(name)));
-                }
-                Label::FramesLeftOut => place.outer_frames_left_out = true,
-                Label::Backing => {}
-            }
-        }
-        place.stack.reverse();
-        place
+    pub fn work(&self, context: ContextId) -> &Work {
+        &self.work[context.0 as usize]
     }
 
-    fn frame(&self, function: Function, line: u32) -> Frame {
-        let text = |name| text_of(self.program.name(name));
-        Frame {
-            file: text(function.file),
-            line,
-            function: text(function.name),
-            qualified_name: text(function.qualified_name),
-            source: self.program.source(function.file, line).map(str::to_owned),
+    pub fn module_name(&self, part: ContextId) -> Option<String> {
+        self.module_names.get(&part).cloned()
+    }
+
+    /// Of a context that is an operator, a node of the backward pass or a mark.
+    pub fn name_of(&self, context: ContextId) -> Option<String> {
+        let (Label::Operator(name) | Label::Backward(name) | Label::Mark(name)) =
+            self.program.context(context)?.label
+        else {
+            return None;
+        };
+        let name = self.program.name(name);
+        Some(text_of(name.strip_prefix(b"autograd::engine::evaluate_function: ").unwrap_or(name)))
+    }
+
+    pub fn place(&self, context: ContextId) -> Place {
+        if self.origin(context).is_sampled {
+            Place::default()
+        } else {
+            self.place_of_sample(context)
+        }
+    }
+
+    pub fn place_of_sample(&self, context: ContextId) -> Place {
+        let (origin, work, labels) =
+            (self.origin(context), self.work(context), || self.program.labels(context));
+        let mut stack: Vec<_> = labels().filter_map(|label| self.frame(label)).collect();
+        stack.reverse();
+        Place {
+            number: 0,
+            site: origin.frame.and_then(|label| self.frame(label)),
+            stack,
+            outer_frames_left_out: labels().any(|label| label == Label::FramesLeftOut),
+            is_sampled: origin.is_sampled,
+            operator: work.operator.and_then(|operator| self.name_of(operator)),
+            module: work.module.and_then(|part| self.module_name(part)),
+            phase: work.phase,
+        }
+    }
+
+    fn frame(&self, label: Label) -> Option<Frame> {
+        let name = |id| self.program.name(id);
+        match label {
+            Label::Frame { function, line } => Some(Frame {
+                file: text_of(name(function.file)),
+                line,
+                function: text_of(name(function.name)),
+                qualified_name: text_of(name(function.qualified_name)),
+                source: self.program.source(function.file, line).map(str::to_owned),
+                native: None,
+            }),
+            Label::Native { library, build_id, offset } => {
+                Some(self.symbols.frame(name(library), name(build_id), offset))
+            }
+            _ => None,
         }
     }
 }

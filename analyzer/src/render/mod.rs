@@ -3,6 +3,7 @@
 mod gpu_words;
 pub mod json;
 pub mod svg;
+mod tensor_words;
 pub mod text;
 mod units;
 mod words;

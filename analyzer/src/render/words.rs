@@ -6,7 +6,7 @@ use memshim_trace::record::{Finish, How};
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 use super::units::{count, counted, duration, seconds, size};
-use crate::findings::{Caveat, Judged, Leak, Place, PoolSummary, Process, Warnings};
+use crate::findings::{Caveat, Frame, Judged, Leak, Place, PoolSummary, Process, Warnings};
 
 /// Spells out what a terminal would obey, what would reorder a line and what XML forbids.
 pub fn clean(text: &str) -> String {
@@ -62,11 +62,19 @@ pub fn command(arguments: &[String]) -> String {
     arguments.iter().map(short).collect::<Vec<_>>().join(" ")
 }
 
-/// `train.py:31`.
+/// `train.py:31`, or `libcodec.so+0x1a2b`.
 pub fn line(place: &Place) -> String {
     match &place.site {
-        Some(site) => format!("{}:{}", base_name(&site.file), site.line),
+        Some(site) => frame(base_name(&site.file), site),
         None => "no Python frame".into(),
+    }
+}
+
+/// `file` is as much of the frame's path as there is room for.
+pub fn frame(file: &str, frame: &Frame) -> String {
+    match &frame.native {
+        Some((_, offset)) if frame.line == 0 => format!("{file}+{offset:#x}"),
+        _ => format!("{file}:{}", frame.line),
     }
 }
 
@@ -80,6 +88,10 @@ pub fn whereabouts(place: &Place, pid: Option<u32>) -> String {
     let mut text = fit_end(&line(place), 50);
     text.extend(place.site.as_ref().map(|site| format!(" in {}", site.qualified_name)));
     text.extend(place.operator.as_ref().map(|operator| format!(", by {operator}")));
+    let module = place.module.as_ref().filter(|module| !module.is_empty());
+    text.extend(module.map(|module| format!(" of {module}")));
+    text.extend(place.phase.map(|phase| format!(" ({})", phase.name())));
+    text.extend(place.is_sampled.then_some(", going by a sample of the blocks"));
     text.extend(pid.map(|pid| format!(", pid {pid}")));
     text
 }
@@ -223,6 +235,13 @@ fn caveat(caveat: &Caveat) -> String {
         Caveat::Blind(BlindSpot::UnknownDriver) => {
             "A function of the CUDA driver could not be wrapped, so cuda-reserved may be too low.".into()
         }
+        Caveat::Blind(BlindSpot::UnknownTensors) => {
+            "No parameters, and no shapes of modules: this torch lays its tensors out in a way that memshim does not know.".into()
+        }
+        Caveat::Blind(BlindSpot::UnknownGraph) => {
+            "The backward pass has no forward lines or modules: this torch numbers its graph in a way that memshim does not know.".into()
+        }
+        Caveat::Blind(BlindSpot::NoUnwinding) => "No native stacks: they need glibc 2.35 or newer.".into(),
         Caveat::ReservedUnseen => {
             "cuda-reserved is incomplete: torch took device memory in a way that was not seen. \
              cuda-tensors is not affected. Try MEMSHIM_DRIVER=1."

@@ -6,6 +6,7 @@ use std::ops::Range;
 use memshim_trace::context::ContextId;
 use memshim_trace::model::{Level, Point};
 use memshim_trace::pool::{Amount, Pool, PoolKind};
+use memshim_trace::steps::Signal;
 
 use crate::findings::sites::{SiteKey, Sites};
 
@@ -33,7 +34,7 @@ struct Change {
 
 /// A stretch of the history, cut into samples.
 pub struct Axis {
-    /// Whether progress is in optimizer steps, and not in seconds of work or in allocations.
+    /// Whether progress is in steps, and not in seconds of work or in allocations.
     pub counts_steps: bool,
     /// The progress of the whole program, of which the axis may be a part.
     pub work: f64,
@@ -101,14 +102,28 @@ fn own_levels<'a>(
     })
 }
 
-pub fn by_step(points: &[Point]) -> Option<Axis> {
-    let steps = points.last()?.steps_after;
+/// Each point with the ticks before it.
+fn with_ticks(points: &[Point], signal: Signal) -> impl Iterator<Item = (u64, &Point)> {
+    points.iter().scan(0u64, move |ticks, point| {
+        Some((std::mem::replace(ticks, ticks.saturating_add(point.ticks(signal))), point))
+    })
+}
+
+/// A loop without an optimizer may only gather what a longer computation then uses.
+pub fn by_step(sites: &Sites<'_>, points: &[Point]) -> Option<Axis> {
+    let ticks = &sites.program.ticks;
+    let signal =
+        ticks.best().filter(|signal| *signal == Signal::Optimizer || ticks.lasted(*signal, 2))?;
+    let steps = with_ticks(points, signal)
+        .last()
+        .map(|(before, last)| before.saturating_add(last.ticks(signal)))?;
     let mut samples = Vec::<Sample>::new();
     // Step 1 is warm-up, and all that came before it too.
-    let in_loop =
-        points.iter().enumerate().filter(|(_, point)| (1..steps).contains(&point.steps_before));
-    for (index, point) in in_loop {
-        let progress = (point.steps_before + 1) as f64;
+    let in_loop = with_ticks(points, signal)
+        .enumerate()
+        .filter(|(_, (before, _))| (1..steps).contains(before));
+    for (index, (before, point)) in in_loop {
+        let progress = (before + 1) as f64;
         match samples.last_mut() {
             Some(sample) if sample.progress == progress => sample.points.end = index + 1,
             _ => samples.push(Sample::of(index, point, progress)),
@@ -129,15 +144,17 @@ pub fn by_allocation(points: &[Point], pool: Pool) -> Option<Axis> {
     (work > 0.0).then_some(Axis { counts_steps: false, work, samples })
 }
 
-/// The work after the last step, measured twice: in seconds, and in allocations, which a stall of
+/// The work `after` the last tick of a signal, measured twice: in seconds, and in allocations, which a stall of
 /// the machine does not stretch.
-pub fn by_work(sites: &Sites<'_>, points: &[Point]) -> Vec<Axis> {
+pub fn by_work(sites: &Sites<'_>, points: &[Point], after: Option<Signal>) -> Vec<Axis> {
+    let last_tick =
+        after.and_then(|signal| points.iter().rposition(|point| point.ticks(signal) > 0));
     let working: Vec<_> =
         points.iter().enumerate().filter(|(_, point)| !is_importing(sites, point)).collect();
     let axis = |amount: &dyn Fn(usize, &Point) -> f64| {
         let (mut samples, mut work) = (Vec::new(), 0.0);
         for &(index, point) in &working {
-            if point.steps_before == sites.program.steps {
+            if Some(index) > last_tick {
                 samples.push(Sample::of(index, point, work));
             }
             work += amount(index, point);
@@ -216,7 +233,15 @@ impl Series {
         {
             ends.entry(level.context).or_insert((level.opening, level.live)).1 = level.live;
         }
-        let most = ends.into_iter().max_by_key(|(_, (first, last))| *last - *first);
+        // Blocks are sampled by their bytes, so the stack with most samples has most of the bytes.
+        let most = ends.into_iter().max_by_key(|(context, (first, last))| {
+            let gain = *last - *first;
+            (
+                Some(gain.blocks)
+                    .filter(|samples| sites.origin(*context).is_sampled && *samples > 1),
+                gain,
+            )
+        });
         most.map_or(ContextId::ROOT, |(context, _)| context)
     }
 }

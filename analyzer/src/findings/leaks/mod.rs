@@ -2,7 +2,7 @@
 //!
 //! A leak is growth that goes on. It is not what is alive at exit (most leaks are freed when
 //! `main` returns), nor what is large, nor what is old. So each site's floor is followed through
-//! the job's loop: by optimizer step where there are steps, and by time after the last of them.
+//! the job's loop: by step where there are steps, and by time after the last of them.
 
 mod floors;
 mod steady;
@@ -11,6 +11,7 @@ use floors::{Axis, Series};
 use memshim_trace::model::Point;
 use memshim_trace::pool::{Amount, Pool, PoolKind};
 use memshim_trace::record::How;
+use memshim_trace::steps::Signal;
 
 use super::pools::is_estimated;
 use super::sites::{Place, Sites};
@@ -43,7 +44,7 @@ pub struct Leak {
     pub tensors: u64,
     pub bytes_per_second: f64,
     pub tensors_per_second: f64,
-    /// `None` where the growth was not seen across optimizer steps.
+    /// `None` where the growth was not seen across steps.
     pub per_step: Option<PerStep>,
     /// The site's floor in bytes, against the step if `per_step` is known and else the second.
     pub floor: Vec<(f64, u64)>,
@@ -69,12 +70,14 @@ pub fn find(sites: &Sites<'_>, run_ns: u64) -> (Judged, Vec<Leak>) {
     if ended_well && !has_tensors && lived_ns < run_ns / 2 {
         return (Judged::TooShort, Vec::new());
     }
-    let axes: Vec<_> =
-        floors::by_step(points).into_iter().chain(floors::by_work(sites, points)).collect();
-    let judged = match axes.first() {
-        Some(axis) if axis.counts_steps => Judged::Steps(program.steps),
+    let by_step = floors::by_step(sites, points);
+    let has_optimizer = program.ticks.ticks(Signal::Optimizer) > 0;
+    let after = program.ticks.best().filter(|_| by_step.is_some() || has_optimizer);
+    let axes: Vec<_> = by_step.into_iter().chain(floors::by_work(sites, points, after)).collect();
+    let judged = match (axes.first(), program.steps()) {
+        (Some(axis), Some((_, steps))) if axis.counts_steps => Judged::Steps(steps),
         // A few steps and a long aftermath: the steps themselves were not judged.
-        Some(axis) if program.steps == 0 => Judged::Seconds(axis.length()),
+        (Some(axis), _) if !has_optimizer => Judged::Seconds(axis.length()),
         _ => Judged::TooShort,
     };
     (judged, search(sites, points, &axes, ended_well))
@@ -83,8 +86,10 @@ pub fn find(sites: &Sites<'_>, run_ns: u64) -> (Judged, Vec<Leak>) {
 /// The leaks as they stood when a request for `pool` failed.
 pub fn before_failure(sites: &Sites<'_>, pool: Pool, at_ns: u64) -> Vec<Leak> {
     let points = floors::points(sites, at_ns);
-    let axes: Vec<_> =
-        floors::by_step(points).into_iter().chain(floors::by_allocation(points, pool)).collect();
+    let axes: Vec<_> = floors::by_step(sites, points)
+        .into_iter()
+        .chain(floors::by_allocation(points, pool))
+        .collect();
     search(sites, points, &axes, false)
 }
 
@@ -144,7 +149,8 @@ fn judge(sites: &Sites<'_>, parts: &[&Series], axis: &Axis, ended_well: bool) ->
     let context = held.first()?.0.most_grown_context(sites, first_point + 1..last_point + 1);
     let span =
         &sites.program.history.points()[axis.samples[growth.start].points.start..=last_point];
-    let passes = span.iter().fold(0, |sum: u64, point| sum.saturating_add(point.passes));
+    let passes =
+        span.iter().fold(0, |sum: u64, point| sum.saturating_add(point.ticks(Signal::Model)));
     // Only a job that was cut short can have ended in the middle of a pass.
     if !ended_well && !axis.counts_steps && sites.origin(context).in_model && passes < LEAST_PASSES
     {
@@ -156,7 +162,7 @@ fn judge(sites: &Sites<'_>, parts: &[&Series], axis: &Axis, ended_well: bool) ->
     Some(Leak {
         pid: sites.program.identity.pid,
         pool: held.first()?.0.pool,
-        place: sites.place(context),
+        place: sites.place_of_sample(context),
         amount: held.iter().map(|(_, amount)| *amount).sum(),
         tensors: held
             .iter()

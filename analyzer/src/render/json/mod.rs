@@ -1,15 +1,17 @@
 //! Findings as JSON. docs/reference.md lists the fields; they are only ever added to.
 
+pub mod tensors;
+
 use memshim_trace::model::State;
 use memshim_trace::record::How;
 use serde_json::{Value, json};
 
 use super::units::seconds;
-use super::{gpu_words, words};
+use super::{gpu_words, tensor_words, words};
 use crate::findings::gpus::{GpuBooks, Split};
 use crate::findings::{
-    Cause, Contents, Frame, Leak, OutOfMemory, Outcome, Place, PoolSummary, Process, Retries, Row,
-    Summary, Warnings,
+    Cause, Contents, Frame, Leak, OutOfMemory, Outcome, Phase, Place, PoolSummary, Process,
+    Retries, Row, Summary, Warnings,
 };
 
 const SCHEMA: u32 = 1;
@@ -54,7 +56,8 @@ pub fn summary(summary: &Summary, top: usize) -> String {
         "seconds": seconds(summary.warnings.last_event_ns),
         "lost_events": summary.warnings.lost_events,
         "warnings": words::warnings(&summary.warnings),
-        "steps": summary.steps,
+        "steps": summary.steps.map(|(_, steps)| steps),
+        "step_signal": summary.steps.map(|(signal, _)| tensor_words::signal(signal).0),
         "processes": summary.processes.iter().map(process).collect::<Vec<_>>(),
         "pools": pools().map(|(pid, summary)| pool(pid, summary)).collect::<Vec<_>>(),
         "peak": rows(|pool| &pool.peak),
@@ -91,7 +94,10 @@ pub fn gpus(gpus: &[GpuBooks], warnings: &Warnings) -> String {
         row["end"] = with_split(json!({}), &gpu.end);
         row
     };
-    let rows: Vec<_> = gpus.iter().map(row).collect();
+    table(gpus.iter().map(row).collect(), warnings)
+}
+
+pub fn table(rows: Vec<Value>, warnings: &Warnings) -> String {
     format!(
         "{:#}\n",
         json!({"schema": SCHEMA, "warnings": words::warnings(warnings), "rows": rows})
@@ -162,6 +168,8 @@ fn process(process: &Process) -> Value {
 }
 
 fn pool(pid: u32, pool: &PoolSummary) -> Value {
+    let cause =
+        pool.peak_tensors.as_ref().and_then(|alive| alive.cause.as_ref()).map(|(_, place)| place);
     json!({
         "pid": pid,
         "pool": pool.pool.kind.name(),
@@ -172,6 +180,10 @@ fn pool(pid: u32, pool: &PoolSummary) -> Value {
         "peak_bytes": pool.peak_bytes,
         "peak_seconds": seconds(pool.peak_ns),
         "peak_step": pool.peak_step,
+        "peak_phase": cause.and_then(|place| place.phase).map(Phase::name),
+        "peak_operator": cause.and_then(|place| place.operator.as_ref()),
+        "peak_module": cause.and_then(|place| place.module.as_ref()),
+        "peak_roles": pool.peak_tensors.as_ref().map(tensors::roles),
         "live_bytes": pool.live.total.bytes,
         "live_blocks": pool.live.total.blocks,
     })
@@ -189,20 +201,33 @@ fn leak(leak: &Leak) -> Value {
         "bytes_per_step": leak.per_step.map(|rate| rate.bytes.round() as u64),
         "tensors_per_step": leak.per_step.map(|rate| rate.tensors),
         "bytes_per_second": leak.bytes_per_second.round() as u64,
+        "site_is_sampled": leak.place.is_sampled,
         "holder": null,
     });
     with_place(figures, &leak.place)
 }
 
-fn with_place(mut row: Value, place: &Place) -> Value {
+fn with_site(mut row: Value, place: &Place) -> Value {
     row["operator"] = json!(place.operator);
+    row["module"] = json!(place.module);
+    row["phase"] = json!(place.phase.map(Phase::name));
     row["site"] = place.site.as_ref().map_or(Value::Null, frame);
     row["source"] = json!(place.site.as_ref().and_then(|site| site.source.as_ref()));
+    row
+}
+
+fn with_place(row: Value, place: &Place) -> Value {
+    let mut row = with_site(row, place);
     row["stack"] = place.stack.iter().map(frame).collect();
     row["stack_is_whole"] = json!(!place.outer_frames_left_out);
     row
 }
 
 fn frame(frame: &Frame) -> Value {
-    json!({"file": frame.file, "line": frame.line, "function": frame.function})
+    let mut fields = json!({"file": frame.file, "line": frame.line, "function": frame.function});
+    if let Some((library, offset)) = &frame.native {
+        fields["line"] = json!(Some(frame.line).filter(|line| *line > 0));
+        (fields["library"], fields["offset"]) = (json!(library), json!(offset));
+    }
+    fields
 }

@@ -30,7 +30,7 @@ fn panel(area: &Area<'_>, leak: &Leak) -> Drawn {
     };
     let line = words::fit_end(&words::line(&leak.place), 30);
     let caption = format!("{line}, {}:  {}", words::rate(leak), words::code(&leak.place));
-    let x_name = if leak.per_step.is_some() { "optimizer step" } else { "time (s)" };
+    let x_name = if leak.per_step.is_some() { "step" } else { "time (s)" };
     let (mut chart, unit) = byte_axes(area, &caption, (x_name, start..end), most)?;
 
     let treads = leak.floor.windows(2).flat_map(|pair| [pair[0], (pair[1].0, pair[0].1)]);

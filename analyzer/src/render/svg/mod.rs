@@ -1,24 +1,32 @@
 //! The charts, and the look that they share. Each title states a finding.
 
+mod bars;
+mod charts;
 mod gpus;
 mod leaks;
 mod peak;
 mod segments;
+mod step;
+mod tensors;
 mod timeline;
 
+pub use charts::Charts;
 use plotters::coord::Shift;
 use plotters::coord::types::RangedCoordf64;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
-use super::units::unit_for;
-use super::words;
-use crate::findings::gpus::GpuBooks;
-use crate::findings::{Place, Summary};
+use super::units::{size, unit_for};
+use super::{tensor_words, words};
+use crate::findings::Place;
+use crate::findings::tensors::Role;
+
+pub const MOST_BARS: usize = 12;
 
 const WIDTH: u32 = 960;
 const HEADING_HEIGHT: u32 = 62;
 const LEGEND_HEIGHT: u32 = 70;
+const ROLE_LEGEND_HEIGHT: u32 = 64;
 const MARGIN: i32 = 20;
 
 const INK: RGBColor = RGBColor(0x1f, 0x23, 0x28);
@@ -41,38 +49,6 @@ const SITE_COLOURS: [RGBColor; 6] = [
 type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
 type Chart<'a, 'b> = ChartContext<'a, SVGBackend<'b>, Cartesian2d<RangedCoordf64, RangedCoordf64>>;
 type Drawn<T = ()> = Result<T, DrawingAreaErrorKind<std::io::Error>>;
-
-/// File names and their contents. A trace with no process has nothing to draw.
-pub fn charts(summary: &Summary, rows: usize) -> anyhow::Result<Vec<(&'static str, String)>> {
-    let Some(main) = summary.main_process().filter(|main| !main.pools.is_empty()) else {
-        anyhow::bail!(
-            "there is nothing to chart: no allocation was recorded\nhelp: check --pool and --pid, if given"
-        );
-    };
-    let mut subject = words::fit(&words::command(&main.command), 80);
-    if summary.processes.len() > 1 {
-        subject += &format!("  (pid {})", main.pid);
-    }
-    if !words::warnings(&summary.warnings).is_empty() {
-        subject += "  (see the summary's notes)";
-    }
-    let mut charts = vec![
-        ("memory.svg", timeline::draw(main, &subject)?),
-        ("peak.svg", peak::draw(main, &subject, rows)?),
-        ("leaks.svg", leaks::draw(summary, main, &subject)?),
-    ];
-    if !summary.gpus.is_empty() {
-        charts.push(gpus(&summary.gpus)?);
-    }
-    if let Some(error) = summary.out_of_memory.first() {
-        charts.push(("segments.svg", segments::draw(error, &subject)?));
-    }
-    Ok(charts)
-}
-
-pub fn gpus(books: &[GpuBooks]) -> anyhow::Result<(&'static str, String)> {
-    Ok(("gpus.svg", gpus::draw(books)?))
-}
 
 /// A chart with a heading, and a panel of each of `heights` below it.
 fn document(
@@ -109,6 +85,21 @@ fn bold(size: u32) -> TextStyle<'static> {
 /// A site has one colour in every chart.
 fn colour_of(place: &Place) -> RGBColor {
     SITE_COLOURS.get(place.number.wrapping_sub(1)).copied().unwrap_or(NEUTRAL)
+}
+
+fn colour_of_role(role: Option<Role>) -> RGBColor {
+    role.map_or(NEUTRAL, |role| SITE_COLOURS[[1, 5, 2, 3, 4, 0][role as usize]])
+}
+
+/// The roles that have any bytes.
+fn role_legend(area: &Area<'_>, bytes: [u64; Role::ALL.len()]) -> Drawn {
+    let shares = Role::ALL.into_iter().zip(bytes).filter(|(_, bytes)| *bytes > 0);
+    legend(
+        area,
+        shares.map(|(role, bytes)| {
+            (format!("{}: {}", tensor_words::role(role), size(bytes)), colour_of_role(role))
+        }),
+    )
 }
 
 /// A captioned pair of axes with bytes upwards, from zero to a little above `most_bytes`. Also
@@ -161,6 +152,11 @@ fn bar_axes<'a, 'b>(
         .margin_top(38)
         .x_label_area_size(42)
         .build_cartesian_2d(0.0..most_bytes.max(1.0) / unit_bytes, 0.0..rows.max(1) as f64)?;
+    vertical_grid(&mut chart, &format!("{x_name} ({unit})"))?;
+    Ok((chart, unit_bytes))
+}
+
+fn vertical_grid(chart: &mut Chart<'_, '_>, x_name: &str) -> Drawn {
     chart
         .configure_mesh()
         .disable_y_mesh()
@@ -168,11 +164,10 @@ fn bar_axes<'a, 'b>(
         .bold_line_style(GRID)
         .axis_style(FAINT)
         .label_style(font(14, &FAINT))
-        .x_desc(format!("{x_name} ({unit})"))
+        .x_desc(x_name)
         .x_labels(8)
         .x_label_formatter(&tick)
-        .draw()?;
-    Ok((chart, unit_bytes))
+        .draw()
 }
 
 /// Anchors a text at its left end, halfway up.

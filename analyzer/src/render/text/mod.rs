@@ -2,21 +2,25 @@
 
 mod doctor;
 mod gpus;
+mod grid;
 mod leaks;
 mod out_of_memory;
 mod page;
 mod tables;
+mod tensors;
 
 use std::path::Path;
 
 pub use doctor::doctor;
 pub use gpus::gpus;
 use memshim_trace::model::State;
+use memshim_trace::steps::Signal;
 use page::{COLUMNS, DOUBTFUL, FAINT, PLACE, PLAIN, Page, STRONG};
+pub use tensors::Sheet;
 use unicode_width::UnicodeWidthStr;
 
 use super::units::{count, counted, duration, seconds, size};
-use super::words;
+use super::{tensor_words, words};
 use crate::findings::{SiteDetail, Summary};
 
 pub struct Style<'a> {
@@ -43,14 +47,12 @@ pub fn summary(summary: &Summary, style: &Style<'_>) -> String {
     let telling = main.telling_pools();
     for pool in &telling {
         let title = format!("{}: {}", pool.pool, words::peak(pool));
-        tables::contents(
-            &mut page,
-            ("PEAK", &title),
-            (pool.pool, pool.estimated),
-            &pool.peak,
-            summary,
-            style.rows,
-        );
+        page.gap();
+        page.paragraph(STRONG, "PEAK", &title);
+        if let Some(alive) = pool.peak_tensors.as_ref().filter(|alive| !alive.tensors.is_empty()) {
+            tensors::explain(&mut page, alive);
+        }
+        tables::contents(&mut page, (pool.pool, pool.estimated), &pool.peak, summary, style.rows);
     }
     let moment = match main.ending {
         _ if main.script_ended => "ALIVE WHEN THE SCRIPT ENDED",
@@ -64,14 +66,9 @@ pub fn summary(summary: &Summary, style: &Style<'_>) -> String {
             words::about(pool.estimated),
             size(pool.live.total.bytes)
         );
-        tables::contents(
-            &mut page,
-            (moment, &title),
-            (pool.pool, pool.estimated),
-            &pool.live,
-            summary,
-            style.rows,
-        );
+        page.gap();
+        page.paragraph(STRONG, moment, &title);
+        tables::contents(&mut page, (pool.pool, pool.estimated), &pool.live, summary, style.rows);
     }
     next(&mut page, summary, style.trace);
     page.finish()
@@ -79,7 +76,7 @@ pub fn summary(summary: &Summary, style: &Style<'_>) -> String {
 
 fn heading(page: &mut Page, summary: &Summary) {
     let mut facts = vec![counted(summary.processes.len() as u64, "process")];
-    facts.extend(summary.steps.map(|steps| counted(steps, "step")));
+    facts.extend(summary.steps.map(|(_, steps)| counted(steps, "step")));
     facts.extend([
         duration(seconds(summary.warnings.last_event_ns)),
         words::ending(summary.ending, summary.warnings.state),
@@ -106,6 +103,12 @@ fn heading(page: &mut Page, summary: &Summary) {
         page.line(&[(STRONG, &command)]);
         page.line(&[(PLAIN, &facts)]);
     }
+    if let Some((signal, _)) = summary.steps.filter(|(signal, _)| *signal != Signal::Optimizer) {
+        page.line(&[(
+            FAINT,
+            &format!("With no optimizer, a step is {}.", tensor_words::signal(signal).1),
+        )]);
+    }
 }
 
 fn next(page: &mut Page, summary: &Summary, trace: &Path) {
@@ -115,6 +118,17 @@ fn next(page: &mut Page, summary: &Summary, trace: &Path) {
         (format!("{trace} --site 1"), "the whole stack of site 1"),
         (format!("{trace} --svg charts"), "charts"),
     ];
+    if summary
+        .processes
+        .iter()
+        .flat_map(|process| &process.pools)
+        .any(|pool| pool.peak_tensors.is_some())
+    {
+        hints.push((
+            format!("live {trace}"),
+            "the tensors at the peak; see also ops, modules and steps",
+        ));
+    }
     if summary.processes.iter().filter(|process| !process.is_minor()).count() > 1 {
         hints.push((format!("{trace} --pid PID"), "these tables for another process"));
     }
@@ -160,8 +174,7 @@ pub fn site(detail: &SiteDetail<'_>, style: &Style<'_>) -> String {
     }
     for frame in &place.stack {
         let name = words::fit_end(&frame.qualified_name, 40);
-        let line =
-            words::fit_end(&format!("{}:{}", frame.file, frame.line), COLUMNS - 6 - name.width());
+        let line = words::fit_end(&words::frame(&frame.file, frame), COLUMNS - 6 - name.width());
         page.line(&[
             (if frame.source.is_some() { PLACE } else { PLAIN }, &format!("  {line}")),
             (FAINT, &format!(" in {name}")),

@@ -1,6 +1,6 @@
 //! The post-mortem, and the requests that were refused at first.
 
-use super::page::{BAD, DOUBTFUL, FAINT, PLACE, PLAIN, Page};
+use super::page::{BAD, DOUBTFUL, FAINT, PLACE, PLAIN, Page, STRONG};
 use super::tables;
 use crate::findings::{OutOfMemory, Outcome, Summary};
 use crate::render::units::{count, counted, duration, seconds, size};
@@ -65,9 +65,10 @@ fn in_full(page: &mut Page, error: &OutOfMemory, summary: &Summary, rows: usize)
     page.paragraph(FAINT, "  try     ", gpu_words::advice(error));
 
     let title = format!("{}: {}", error.pool, size(error.alive.total.bytes));
+    page.gap();
+    page.paragraph(STRONG, "ALIVE AT THE ERROR", &title);
     tables::contents(
         page,
-        ("ALIVE AT THE ERROR", &title),
         (error.pool, summary.warnings.lost_events > 0),
         &error.alive,
         summary,

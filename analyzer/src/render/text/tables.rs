@@ -83,14 +83,11 @@ pub fn pools(page: &mut Page, process: &Process, name_process: bool) {
 
 pub fn contents(
     page: &mut Page,
-    (heading, title): (&str, &str),
     (pool, estimated): (Pool, bool),
     contents: &Contents,
     summary: &Summary,
     rows: usize,
 ) {
-    page.gap();
-    page.paragraph(STRONG, heading, title);
     if contents.total == Amount::ZERO {
         return;
     }

@@ -1,0 +1,106 @@
+//! `memanalyze live`, `ops`, `modules` and `steps`.
+
+use std::path::Path;
+
+use anyhow::{anyhow, bail};
+use serde_json::Value;
+
+use crate::cli::Table;
+use crate::findings::tensors::alive::{Alive, OutOfRange, When};
+use crate::findings::tensors::step::Step;
+use crate::findings::tensors::{Subject, modules, operators, step, steps};
+use crate::findings::{Symbols, Warnings};
+use crate::render::json::tensors as json;
+use crate::render::svg::{self, Charts};
+use crate::render::text::Sheet;
+
+const DEFAULT_ROWS: usize = 20;
+
+/// Without `--depth`, the text has as many levels as fit in so many rows.
+const MOST_MODULES: usize = 40;
+
+pub enum Question {
+    Live(When),
+    Operators { step: Option<u64> },
+    Modules { depth: Option<usize> },
+    Steps,
+}
+
+pub fn answer(path: &Path, question: &Question, table: &Table) -> anyhow::Result<()> {
+    if let Some(kind) =
+        table.pool.filter(|kind| !kind.holds_tensors() && !matches!(question, Question::Steps))
+    {
+        bail!(
+            "{} holds no tensors\nhelp: the summary and `memanalyze steps` take any pool",
+            kind.name()
+        );
+    }
+    let trace = super::open(path, table.pid)?;
+    let (symbols, warnings) = (Symbols::of(&trace), Warnings::of(&trace));
+    let subject = Subject::of(&trace, &symbols, table.pid, table.pool);
+    let subject = subject
+        .ok_or_else(|| anyhow!("{path:?} has no process\nhelp: it was cut short; record again"))?;
+    let sheet = Sheet { subject: &subject, warnings: &warnings, colour: super::wants_colour() };
+    let print = |rows: &dyn Fn() -> Vec<Value>, text: &dyn Fn() -> String| {
+        super::print(&if table.json {
+            crate::render::json::table(rows(), &warnings)
+        } else {
+            text()
+        })
+    };
+    let top = table.top.unwrap_or(usize::MAX);
+    let rows = table.top.unwrap_or(DEFAULT_ROWS);
+    let out_of_range = |noun: &str, number: u64, OutOfRange(count)| match count {
+        0 => anyhow!(
+            "{path:?} has no {noun}s\nhelp: `memanalyze live --at` also takes peak, end or a time"
+        ),
+        _ => anyhow!("{path:?} has no {noun} {number}\nhelp: its {noun}s are 1 to {count}"),
+    };
+
+    let mut charts = Charts::new(subject.command(), &warnings, table.svg.is_some());
+    match *question {
+        Question::Live(when) => {
+            let pools = subject.pools().into_iter().filter(|pool| pool.kind.holds_tensors());
+            let pools: Result<Vec<_>, _> =
+                pools.map(|pool| Alive::of(&subject.sites, pool, when)).collect();
+            let pools = pools.map_err(|range| match when {
+                When::Step(number) => out_of_range("step", number, range),
+                When::Operator(number) => out_of_range("operator", number, range),
+                _ => anyhow!("{path:?} has no such moment"),
+            })?;
+            print(&|| json::live(&subject, &pools, top), &|| sheet.live(&pools, rows))?;
+            charts.alive(pools.first(), rows)?;
+        }
+        Question::Operators { step: None } => {
+            let all = operators::of(&subject);
+            print(&|| json::operators(&subject, &all, top), &|| {
+                sheet.operators(&all, table.top.unwrap_or(DEFAULT_ROWS / 2))
+            })?;
+            charts.operators(&all, rows.min(svg::MOST_BARS))?;
+        }
+        Question::Operators { step: Some(number) } => {
+            let mut calls = step::calls(&subject, number)
+                .map_err(|range| out_of_range("step", number, range))?;
+            calls.truncate(top);
+            print(&|| json::calls(&subject, &calls), &|| sheet.calls(number, &calls))?;
+            charts.step(|| Step::of(&subject, Some(number)))?;
+        }
+        Question::Modules { depth } => {
+            let all = modules::of(&subject);
+            let fitting = || modules::depth_for(&all, table.top.unwrap_or(MOST_MODULES));
+            let depth = depth.unwrap_or_else(|| if table.json { usize::MAX } else { fitting() });
+            let shown: Vec<_> =
+                all.iter().filter(|module| module.depth <= depth).take(top).collect();
+            print(&|| json::modules(&subject, &shown), &|| {
+                sheet.modules(&shown, all.len() - shown.len())
+            })?;
+            charts.modules(&all, depth)?;
+        }
+        Question::Steps => {
+            let pools = steps::of(&subject);
+            print(&|| json::steps(&subject, &pools, top), &|| sheet.steps(&pools, rows))?;
+            charts.step(|| Step::of(&subject, None))?;
+        }
+    }
+    table.svg.as_ref().map_or(Ok(()), |folder| super::write_charts(folder, &charts.files))
+}

@@ -1,0 +1,194 @@
+//! Which tensors were alive at one moment?
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use memshim_trace::pool::{Amount, Pool};
+use memshim_trace::shape::Shape;
+use memshim_trace::steps::Signal;
+
+use super::Role;
+use super::replay::{Callee, Clock, Happening, Life, OpenCalls, Replay};
+use crate::findings::pools::is_estimated;
+use crate::findings::sites::{Place, Sites};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum When {
+    Peak,
+    End,
+    /// At the end of that step, and after that operator. Both count from 1.
+    Step(u64),
+    Operator(u64),
+    Nanoseconds(u64),
+}
+
+/// The story has only so many steps, or operators.
+pub struct OutOfRange(pub u64);
+
+pub struct Alive {
+    pub pool: Pool,
+    pub estimated: bool,
+    /// What was asked for, with a time moved back to the nearest that is known.
+    pub when: When,
+    pub step: Option<u64>,
+    /// At a peak: the index of the latest operator, and what made the last tensor.
+    pub cause: Option<(u64, Rc<Place>)>,
+    pub total: Amount,
+    /// In the order of [`Role::ALL`].
+    pub roles: [Amount; Role::ALL.len()],
+    /// Largest first.
+    pub tensors: Vec<Storage>,
+}
+
+/// One block of memory, however many views it has.
+pub struct Storage {
+    pub bytes: u64,
+    pub shape: Option<Shape>,
+    pub role: Option<Role>,
+    pub place: Rc<Place>,
+    /// The one that owns a parameter or buffer, or else the one that made the tensor.
+    pub module: Option<String>,
+    pub step: Option<u64>,
+    pub mark: Option<String>,
+}
+
+/// Storages that are alike but for their module and step.
+pub struct Group<'a> {
+    pub first: &'a Storage,
+    pub amount: Amount,
+    pub has_several_modules: bool,
+}
+
+/// The step, counted from 1, that is in progress.
+pub(super) fn step_at(sites: &Sites<'_>, clock: Clock) -> Option<u64> {
+    let (_, steps) = sites.program.steps()?;
+    // A job that was cut short may have ended in the middle of one.
+    Some(clock.steps + 1).filter(|step| *step <= steps || sites.program.script_end_ns.is_none())
+}
+
+pub(super) fn peak_of(sites: &Sites<'_>, pool: Pool) -> Option<Clock> {
+    let bytes = sites.program.pools.get(&pool)?.peak_bytes;
+    let mut highest = (0, None);
+    // Where a release was missed, the story never gets as high as the pool's own books.
+    Replay::new(sites).until(|replay, happening| {
+        if matches!(happening, Happening::Made(_)) && replay.level(pool).bytes > highest.0 {
+            highest = (replay.level(pool).bytes, Some(replay.clock));
+        }
+        highest.0 >= bytes
+    });
+    highest.1
+}
+
+fn find(sites: &Sites<'_>, pool: Pool, when: When) -> Result<(When, Clock), OutOfRange> {
+    let mut replay = Replay::new(sites);
+    let (signal, steps) = sites.program.steps().unwrap_or((Signal::Optimizer, 0));
+    let clock = match when {
+        When::Peak => peak_of(sites, pool).unwrap_or_default(),
+        When::Step(step) if !(1..=steps).contains(&step) => return Err(OutOfRange(steps)),
+        When::Step(step) if step <= sites.program.ticks.ticks(signal) => {
+            replay.until(|replay, _| replay.clock.steps == step).unwrap_or(replay.clock)
+        }
+        When::End | When::Step(_) => replay
+            .until(|_, happening| matches!(happening, Happening::ScriptEnds))
+            .unwrap_or(replay.clock),
+        When::Operator(index) => {
+            let mut open = OpenCalls::new();
+            replay.until(|replay, happening| match *happening {
+                Happening::Call(Callee::Operator | Callee::Node, context) => {
+                    open.begin(context, replay.clock.operators);
+                    false
+                }
+                Happening::Return(_, context) => open.end(context) == Some(index),
+                _ => false,
+            });
+            Some(replay.clock)
+                .filter(|clock| (1..=clock.operators).contains(&index))
+                .ok_or(OutOfRange(replay.clock.operators))?
+        }
+        When::Nanoseconds(ns) => {
+            let (ns, position) = sites.program.story.moment_before(ns);
+            (0..position).for_each(|_| _ = replay.next());
+            return Ok((When::Nanoseconds(ns), replay.clock));
+        }
+    };
+    Ok((when, clock))
+}
+
+impl Alive {
+    pub fn of(sites: &Sites<'_>, pool: Pool, when: When) -> Result<Self, OutOfRange> {
+        let (when, clock) = find(sites, pool, when)?;
+        let mut lives = Replay::new(sites).lives(clock.position..clock.position + 1);
+        lives.retain(|life| life.tensor.form.pool == pool);
+
+        let (mut places, mut roles) = (HashMap::new(), [Amount::ZERO; _]);
+        let mut tensors: Vec<_> =
+            lives.iter().map(|life| Storage::of(sites, life, &mut places)).collect();
+        for tensor in &tensors {
+            roles[Role::index(tensor.role)] += Amount::block(tensor.bytes);
+        }
+        let cause = tensors
+            .last()
+            .filter(|_| when == When::Peak)
+            .map(|last| (clock.operators, last.place.clone()));
+        tensors.sort_by_key(|tensor| Reverse(tensor.bytes));
+        let step = match when {
+            When::Step(step) => Some(step),
+            When::End => None,
+            _ => step_at(sites, clock),
+        };
+        let (estimated, total) = (is_estimated(sites.program, pool), roles.into_iter().sum());
+        Ok(Self { pool, estimated, when, step, cause, total, roles, tensors })
+    }
+
+    /// Largest first.
+    pub fn groups(&self) -> Vec<Group<'_>> {
+        let (mut groups, mut places) = (Vec::<Group<'_>>::new(), HashMap::new());
+        for tensor in &self.tensors {
+            let key = (
+                tensor.bytes,
+                tensor.shape,
+                tensor.role,
+                tensor.place.line(),
+                &tensor.place.operator,
+            );
+            let place = *places.entry(key).or_insert_with(|| {
+                groups.push(Group {
+                    first: tensor,
+                    amount: Amount::ZERO,
+                    has_several_modules: false,
+                });
+                groups.len() - 1
+            });
+            let group = &mut groups[place];
+            group.amount += Amount::block(tensor.bytes);
+            group.has_several_modules |= group.first.module != tensor.module;
+        }
+        groups.sort_by_key(|group| Reverse(group.amount.bytes));
+        groups
+    }
+}
+
+impl Storage {
+    pub(super) fn of(
+        sites: &Sites<'_>,
+        life: &Life<'_>,
+        places: &mut HashMap<u32, Rc<Place>>,
+    ) -> Self {
+        let (form, weight) =
+            (life.tensor.form, sites.program.story.weights.get(&life.tensor.number));
+        let place = places
+            .entry(form.context.0)
+            .or_insert_with(|| Rc::new(sites.place(form.context)))
+            .clone();
+        Self {
+            bytes: form.size,
+            shape: form.shape.or(weight.and_then(|weight| weight.shape)),
+            role: life.role,
+            module: weight.map_or(place.module.clone(), |weight| sites.module_name(weight.module)),
+            place,
+            step: step_at(sites, life.tensor.born),
+            mark: life.tensor.mark.and_then(|mark| sites.name_of(mark)),
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! What does each operator leave behind, and what does it need while it runs?
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+
+use memshim_trace::Map;
+use memshim_trace::context::ContextId;
+
+use super::Subject;
+use super::replay::{Callee, Happening, OpenCalls, Replay};
+use crate::findings::Place;
+
+/// The calls of one operator in one module and phase. Outside any module, on one line.
+pub struct Operator {
+    pub place: Place,
+    pub figures: Figures,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Figures {
+    pub calls: u64,
+    /// Allocated less freed, by all calls together.
+    pub net_bytes: i64,
+    /// The most that one call had taken at one time.
+    pub peak_bytes: u64,
+}
+
+pub fn signed(bytes: u64) -> i64 {
+    bytes.try_into().unwrap_or(i64::MAX)
+}
+
+/// By net bytes.
+pub fn of(subject: &Subject<'_>) -> Vec<Operator> {
+    let (sites, kind) = (&subject.sites, subject.kind());
+    let (mut by_context, mut open) =
+        (Map::<ContextId, Figures>::default(), OpenCalls::<i64>::new());
+    for happening in Replay::new(sites) {
+        let (context, bytes) = match happening {
+            Happening::Made(tensor) if tensor.form.pool.kind == kind => (
+                sites.work(tensor.form.context).operator.unwrap_or_default(),
+                signed(tensor.form.size),
+            ),
+            Happening::Freed(tensor, by) if tensor.form.pool.kind == kind => {
+                (by, -signed(tensor.form.size))
+            }
+            Happening::Call(Callee::Operator | Callee::Node, context) => {
+                by_context.entry(context).or_default().calls += 1;
+                open.begin(context, 0);
+                continue;
+            }
+            Happening::Return(_, context) => {
+                open.end(context);
+                continue;
+            }
+            _ => continue,
+        };
+        if let Some((taken, figures)) = open.get(context).zip(by_context.get_mut(&context)) {
+            *taken = taken.saturating_add(bytes);
+            figures.net_bytes = figures.net_bytes.saturating_add(bytes);
+            figures.peak_bytes = figures.peak_bytes.max((*taken).max(0) as u64);
+        }
+    }
+
+    let mut contexts: Vec<_> = by_context.into_iter().collect();
+    contexts.sort_by_key(|(context, figures)| (Reverse(figures.peak_bytes), *context));
+    let (mut rows, mut places) = (Vec::<Operator>::new(), HashMap::new());
+    for (context, more) in contexts {
+        let work = sites.work(context);
+        let line = work.module.is_none().then(|| sites.origin(context).key());
+        let place = *places
+            .entry((sites.name_of(context), work.module, work.phase, line))
+            .or_insert_with(|| {
+                rows.push(Operator { place: sites.place(context), figures: Figures::default() });
+                rows.len() - 1
+            });
+        let figures = &mut rows[place].figures;
+        figures.calls += more.calls;
+        figures.net_bytes = figures.net_bytes.saturating_add(more.net_bytes);
+        figures.peak_bytes = figures.peak_bytes.max(more.peak_bytes);
+    }
+    rows.sort_by_key(|row| Reverse(row.figures.net_bytes));
+    rows
+}
+
+pub fn by_peak(operators: &[Operator]) -> Vec<&Operator> {
+    let mut rows: Vec<_> = operators.iter().collect();
+    rows.sort_by_key(|row| Reverse(row.figures.peak_bytes));
+    rows
+}

@@ -1,0 +1,286 @@
+//! Plays a story from its start, and keeps the books as it goes.
+
+use std::ops::Range;
+
+use memshim_trace::Map;
+use memshim_trace::context::{ContextId, Label};
+use memshim_trace::pool::{Amount, Pool, PoolKind};
+use memshim_trace::steps::Signal;
+use memshim_trace::story::{Entry, Form};
+
+use super::roles::{self, Role};
+use crate::findings::sites::Sites;
+use crate::findings::work::Phase;
+
+/// Calls that never return are forgotten beyond this many.
+const MOST_OPEN: usize = 1024;
+
+/// How far the story has come, by each measure.
+#[derive(Clone, Copy, Default)]
+pub struct Clock {
+    /// Entries played. The state "at" a position is that after so many.
+    pub position: u64,
+    /// Those that have ended.
+    pub steps: u64,
+    pub optimizer_steps: u64,
+    /// Those that have begun. A node of the backward pass is an operator too.
+    pub operators: u64,
+    pub nodes: u64,
+    pub backward_passes: u64,
+}
+
+/// A tensor that is alive.
+#[derive(Clone, Copy)]
+pub struct Tensor<'a> {
+    pub number: u64,
+    pub form: &'a Form,
+    pub born: Clock,
+    pub born_in_node: bool,
+    pub is_input: bool,
+    pub mark: Option<ContextId>,
+}
+
+/// A tensor, with what became of it.
+pub struct Life<'a> {
+    pub tensor: Tensor<'a>,
+    /// `None` if it outlived the script, or the part of the story that was played.
+    pub died: Option<Clock>,
+    pub role: Option<Role>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Callee {
+    Operator,
+    Node,
+    Module,
+    Mark,
+}
+
+pub enum Happening<'a> {
+    Made(Tensor<'a>),
+    /// By that operator.
+    Freed(Tensor<'a>, ContextId),
+    Call(Callee, ContextId),
+    Return(Callee, ContextId),
+    StepEnds,
+    ScriptEnds,
+    Other,
+}
+
+pub struct Replay<'a> {
+    pub clock: Clock,
+    /// A node has run, and nothing since that is no part of a backward pass.
+    pub in_backward: bool,
+    sites: &'a Sites<'a>,
+    entries: Box<dyn Iterator<Item = Entry> + 'a>,
+    signal: Option<Signal>,
+    made: u64,
+    alive: Map<u64, Tensor<'a>>,
+    levels: Vec<(Pool, Amount)>,
+    open_nodes: u64,
+    open_marks: Vec<ContextId>,
+}
+
+/// The calls in progress, each with what a question wants to know about it.
+pub struct OpenCalls<T>(pub Vec<(ContextId, T)>);
+
+impl<T> OpenCalls<T> {
+    pub fn new() -> Self {
+        Self(Vec::new())
+    }
+
+    pub fn begin(&mut self, context: ContextId, value: T) {
+        if self.0.len() == MOST_OPEN {
+            self.0.remove(0);
+        }
+        self.0.push((context, value));
+    }
+
+    pub fn get(&mut self, context: ContextId) -> Option<&mut T> {
+        self.0.iter_mut().rev().find(|(open, _)| *open == context).map(|(_, value)| value)
+    }
+
+    /// Other threads' calls may have begun since, so it need not be the latest.
+    pub fn end(&mut self, context: ContextId) -> Option<T> {
+        Some(self.0.remove(self.0.iter().rposition(|(open, _)| *open == context)?).1)
+    }
+}
+
+impl<'a> Replay<'a> {
+    pub fn new(sites: &'a Sites<'a>) -> Self {
+        Self {
+            clock: Clock::default(),
+            in_backward: false,
+            sites,
+            entries: Box::new(sites.program.story.entries()),
+            signal: sites.program.ticks.best(),
+            made: 0,
+            alive: Map::default(),
+            levels: Vec::new(),
+            open_nodes: 0,
+            open_marks: Vec::new(),
+        }
+    }
+
+    pub fn level(&self, pool: Pool) -> Amount {
+        self.levels.iter().find(|(own, _)| *own == pool).map_or(Amount::ZERO, |(_, level)| *level)
+    }
+
+    /// On all devices together.
+    pub fn bytes_of(&self, kind: PoolKind) -> u64 {
+        self.levels
+            .iter()
+            .filter(|(pool, _)| pool.kind == kind)
+            .map(|(_, level)| *level)
+            .sum::<Amount>()
+            .bytes
+    }
+
+    /// The innermost `record_function` scope.
+    pub fn mark(&self) -> Option<ContextId> {
+        self.open_marks.last().copied()
+    }
+
+    /// Plays on until `is_found` says so, and returns the clock then.
+    pub fn until(
+        &mut self,
+        mut is_found: impl FnMut(&Self, &Happening<'a>) -> bool,
+    ) -> Option<Clock> {
+        while let Some(happening) = self.next() {
+            if is_found(self, &happening) {
+                return Some(self.clock);
+            }
+        }
+        None
+    }
+
+    /// The tensors that are alive at any of `positions`. Their roles depend on how they end, so
+    /// the story is played for a few steps more.
+    pub fn lives(mut self, positions: Range<u64>) -> Vec<Life<'a>> {
+        let (mut dead, mut last_step) = (Vec::new(), u64::MAX);
+        self.until(|replay, happening| {
+            let now = replay.clock;
+            if now.position >= positions.end {
+                last_step = last_step.min(now.steps + 3);
+            }
+            match happening {
+                Happening::Freed(tensor, by)
+                    if tensor.born.position < positions.end && now.position > positions.start =>
+                {
+                    dead.push((*tensor, Some((now, *by))));
+                }
+                Happening::ScriptEnds if now.position >= positions.start => return true,
+                _ => {}
+            }
+            now.steps >= last_step
+        });
+        let alive = self.alive.values().filter(|tensor| tensor.born.position < positions.end);
+        let life = |(tensor, death): (Tensor<'a>, Option<(Clock, ContextId)>)| Life {
+            role: roles::of(self.sites, &tensor, death, self.clock),
+            died: death.map(|(clock, _)| clock),
+            tensor,
+        };
+        let mut lives: Vec<_> =
+            dead.into_iter().chain(alive.map(|tensor| (*tensor, None))).map(life).collect();
+        lives.sort_by_key(|life| life.tensor.number);
+        lives
+    }
+
+    fn level_mut(&mut self, pool: Pool) -> &mut Amount {
+        let place = self.levels.iter().position(|(own, _)| *own == pool).unwrap_or_else(|| {
+            self.levels.push((pool, Amount::ZERO));
+            self.levels.len() - 1
+        });
+        &mut self.levels[place].1
+    }
+
+    fn callee(&self, context: ContextId) -> Option<Callee> {
+        match self.sites.program.context(context)?.label {
+            Label::Operator(_) => Some(Callee::Operator),
+            Label::Backward(_) => Some(Callee::Node),
+            Label::Part { .. } => Some(Callee::Module),
+            Label::Mark(_) => Some(Callee::Mark),
+            _ => None,
+        }
+    }
+
+    fn call(&mut self, context: ContextId) -> Option<Happening<'a>> {
+        let callee = self.callee(context)?;
+        match callee {
+            Callee::Operator => {
+                self.clock.operators += 1;
+                self.in_backward &=
+                    self.open_nodes > 0 || self.sites.work(context).phase == Some(Phase::Backward);
+            }
+            Callee::Node => {
+                self.clock.backward_passes +=
+                    u64::from(!std::mem::replace(&mut self.in_backward, true));
+                self.clock.operators += 1;
+                self.clock.nodes += 1;
+                self.open_nodes += 1;
+            }
+            Callee::Mark => {
+                self.in_backward &= self.open_nodes > 0;
+                if self.open_marks.len() < MOST_OPEN {
+                    self.open_marks.push(context);
+                }
+            }
+            Callee::Module => self.in_backward &= self.open_nodes > 0,
+        }
+        Some(Happening::Call(callee, context))
+    }
+
+    fn play(&mut self, entry: Entry) -> Option<Happening<'a>> {
+        Some(match entry {
+            Entry::Made(form) => {
+                let form = self.sites.program.story.forms.get(form as usize)?;
+                let (born, born_in_node, mark) = (self.clock, self.open_nodes > 0, self.mark());
+                let tensor =
+                    Tensor { number: self.made, form, born, born_in_node, is_input: false, mark };
+                self.alive.insert(self.made, tensor);
+                self.made += 1;
+                *self.level_mut(form.pool) += Amount::block(form.size);
+                Happening::Made(tensor)
+            }
+            Entry::Freed { ago, by } => {
+                let tensor = self.alive.remove(&self.made.checked_sub(ago)?)?;
+                *self.level_mut(tensor.form.pool) -= Amount::block(tensor.form.size);
+                Happening::Freed(tensor, by)
+            }
+            Entry::Input { ago } => {
+                self.alive.get_mut(&self.made.checked_sub(ago)?)?.is_input = true;
+                Happening::Other
+            }
+            Entry::Call(context) => self.call(context)?,
+            Entry::Return(context) => {
+                let callee = self.callee(context)?;
+                self.open_nodes = self.open_nodes.saturating_sub((callee == Callee::Node).into());
+                if let Some(place) = self.open_marks.iter().rposition(|open| *open == context) {
+                    self.open_marks.remove(place);
+                }
+                Happening::Return(callee, context)
+            }
+            Entry::Tick(signal) => {
+                self.clock.optimizer_steps += u64::from(signal == Signal::Optimizer);
+                (Some(signal) == self.signal).then_some(())?;
+                self.clock.steps += 1;
+                Happening::StepEnds
+            }
+            Entry::ScriptEnd => {
+                self.signal = None;
+                Happening::ScriptEnds
+            }
+            Entry::Repeat { .. } => Happening::Other,
+        })
+    }
+}
+
+impl<'a> Iterator for Replay<'a> {
+    type Item = Happening<'a>;
+
+    fn next(&mut self) -> Option<Happening<'a>> {
+        let entry = self.entries.next()?;
+        self.clock.position += 1;
+        Some(self.play(entry).unwrap_or(Happening::Other))
+    }
+}

@@ -1,0 +1,90 @@
+//! Which charts there are, and their files' names.
+
+use super::{MOST_BARS, gpus, leaks, peak, segments, step, tensors, timeline};
+use crate::findings::gpus::GpuBooks;
+use crate::findings::tensors::alive::Alive;
+use crate::findings::tensors::modules::{self, Module};
+use crate::findings::tensors::operators::Operator;
+use crate::findings::tensors::step::Step;
+use crate::findings::{Process, Summary, Warnings};
+use crate::render::words;
+
+/// Collects charts. One with nothing to show is left out.
+pub struct Charts {
+    pub files: Vec<(&'static str, String)>,
+    /// The line below each title.
+    subject: String,
+    is_wanted: bool,
+}
+
+impl Charts {
+    pub fn new(command: Vec<String>, warnings: &Warnings, is_wanted: bool) -> Self {
+        let mut subject = words::fit(&words::command(&command), 80);
+        if !words::warnings(warnings).is_empty() {
+            subject += "  (see the summary's notes)";
+        }
+        Self { files: Vec::new(), subject, is_wanted }
+    }
+
+    fn add(
+        &mut self,
+        name: &'static str,
+        draw: impl FnOnce(&str) -> super::Drawn<String>,
+    ) -> anyhow::Result<()> {
+        if self.is_wanted {
+            self.files.push((name, draw(&self.subject)?));
+        }
+        Ok(())
+    }
+
+    pub fn summary(
+        &mut self,
+        summary: &Summary,
+        main: &Process,
+        rows: usize,
+    ) -> anyhow::Result<()> {
+        if summary.processes.len() > 1 {
+            self.subject += &format!("  (pid {})", main.pid);
+        }
+        self.add("memory.svg", |subject| timeline::draw(main, subject))?;
+        self.add("peak.svg", |subject| peak::draw(main, subject, rows))?;
+        self.add("leaks.svg", |subject| leaks::draw(summary, main, subject))?;
+        self.gpus(&summary.gpus)?;
+        if let Some(error) = summary.out_of_memory.first() {
+            self.add("segments.svg", |subject| segments::draw(error, subject))?;
+        }
+        self.alive(main.telling_pools().iter().find_map(|pool| pool.peak_tensors.as_ref()), rows)
+    }
+
+    pub fn gpus(&mut self, books: &[GpuBooks]) -> anyhow::Result<()> {
+        if books.is_empty() { Ok(()) } else { self.add("gpus.svg", |_| gpus::draw(books)) }
+    }
+
+    pub fn alive(&mut self, alive: Option<&Alive>, rows: usize) -> anyhow::Result<()> {
+        let Some(alive) = alive.filter(|alive| !alive.tensors.is_empty()) else { return Ok(()) };
+        self.add("tensors.svg", |subject| tensors::alive(alive, subject, rows))
+    }
+
+    pub fn operators(&mut self, all: &[Operator], rows: usize) -> anyhow::Result<()> {
+        if all.is_empty() {
+            Ok(())
+        } else {
+            self.add("ops.svg", |subject| tensors::operators(all, subject, rows))
+        }
+    }
+
+    pub fn modules(&mut self, all: &[Module], depth: usize) -> anyhow::Result<()> {
+        let shown = modules::side_by_side(all, depth, MOST_BARS);
+        if shown.is_empty() {
+            Ok(())
+        } else {
+            self.add("modules.svg", |subject| tensors::modules(&shown, subject))
+        }
+    }
+
+    pub fn step(&mut self, find: impl FnOnce() -> Option<Step>) -> anyhow::Result<()> {
+        let Some(found) = self.is_wanted.then(find).flatten() else { return Ok(()) };
+        self.add("step.svg", |subject| step::by_role(&found, subject))?;
+        self.add("lifetimes.svg", |subject| step::lifetimes(&found, subject))
+    }
+}
