@@ -62,6 +62,10 @@ def summary(trace="trace.bin", *arguments):
     return json.loads(text(trace, "--json", *arguments))
 
 
+def table(command, *arguments, trace="trace.bin"):
+    return json.loads(text(command, trace, "--json", *arguments))["rows"]
+
+
 def finished(trace="trace.bin"):
     """The summary, once the recorder has seen the last process end."""
     wait_for(lambda: summary(trace, "--top", "0")["state"] == "complete")

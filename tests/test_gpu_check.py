@@ -2,10 +2,10 @@
 
 import re
 import sys
-from pathlib import Path
 
 import pytest
-from harness import ROOT, TESTS, built_once, conda_python, run
+from harness import ROOT, run
+from versions import TORCHES, environment_of
 
 
 def table(python, *arguments, **variables):
@@ -28,37 +28,8 @@ def test_it_can_fail(standin):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("version", "torch", "cuda", "passes"),
-    [
-        ("3.11", "2.0.1", "cu11==11.7.99", 13),
-        ("3.12", "2.4.1", "cu12==12.1.105", 15),
-        ("3.10", "2.8.0", "cu12==12.8.90", 15),
-    ],
-)
-def test_an_older_torch_passes_too(version, torch, cuda, passes):
-    def make(folder):
-        # Of NVIDIA's wheels only the runtime's is needed, for its headers.
-        run(conda_python(version) / "python", "-m", "venv", folder)
-        pip = folder / "bin/pip", "install", "--quiet"
-        run(*pip, "--no-deps", f"torch=={torch}", f"nvidia-cuda-runtime-{cuda}")
-        run(
-            *pip,
-            "filelock",
-            "fsspec",
-            "jinja2",
-            "networkx",
-            "numpy<2",
-            "setuptools",
-            "sympy",
-            "typing-extensions",
-        )
-
-    def make_standin(folder):
-        run(python, TESTS / "cuda_standin/build.py", folder)
-
-    python = built_once(f"torch{torch}", [], make) / "bin/python"
-    sources = [path for path in Path(TESTS, "cuda_standin").rglob("*.[chp]*")]
-    folder = built_once(f"standin{torch}", sources, make_standin)
-    rows = table(python, PYTHONPATH=folder, LD_LIBRARY_PATH=folder)
-    assert [result for result, _, _ in rows].count("pass") == passes
+@pytest.mark.parametrize("version", TORCHES, ids=str)
+def test_another_torch_passes_too(version):
+    python, standin = environment_of(version)
+    passes = [result for result, _, _ in table(python, **standin)].count("pass")
+    assert passes == (13 if version.torch == "2.0.1" else 15)

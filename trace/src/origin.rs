@@ -15,7 +15,14 @@ pub fn is_user_file(path: &[u8]) -> bool {
         }
         previous = folder;
     }
-    true
+    !is_generated(previous)
+}
+
+/// `torch.compile` names the code that it writes by a hash in base 32.
+fn is_generated(name: &[u8]) -> bool {
+    let hash =
+        name.strip_prefix(b"c").and_then(|name| name.strip_suffix(b".py")).unwrap_or_default();
+    hash.len() == 51 && hash.iter().all(|byte| matches!(byte, b'a'..=b'z' | b'2'..=b'7'))
 }
 
 /// `python3.11`, `python3.13t` or `python311.zip`.
@@ -41,6 +48,7 @@ mod tests {
             "/usr/lib/python3/dist-packages/yaml/x.py",
             "/a/.venv/lib/python3.12/site-packages/torch/nn/x.py",
             "<frozen importlib._bootstrap>",
+            "/tmp/cache/yx/cyxk2v7hqzd5mnl3aeb6wjtrpfuoigs4c2pqw4qjxbqjdpgdbntl.py",
         ] {
             assert!(!is_user_file(path.as_bytes()), "{path}");
         }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use memshim_trace::context::{ContextId, Label};
+use memshim_trace::context::{ContextId, Function, Label};
 use memshim_trace::model::Program;
 
 use super::sites::text_of;
@@ -37,6 +37,16 @@ pub struct Work {
     pub is_recomputed: bool,
     /// An optimizer itself is at work, and not a gradient scaler around it.
     pub is_optimizers: bool,
+    in_closure: bool,
+}
+
+/// What runs below a context.
+#[derive(Clone, Copy, Default)]
+struct Below {
+    module: bool,
+    backward: bool,
+    /// It is an operator, and a node that it made has run.
+    own_node: bool,
 }
 
 /// The parts of torch that tell the phase.
@@ -71,15 +81,25 @@ pub fn of(program: &Program) -> Vec<Work> {
     let codes: Vec<_> = program.names().iter().map(code_in).collect();
     let contexts = program.contexts();
 
+    let code_of = |function: Function| codes.get(function.file.0 as usize).copied().flatten();
+    let enters_autograd = |label: Label| match label {
+        Label::Frame { function, .. } => {
+            code_of(function) == Some(Code::Autograd)
+                && matches!(
+                    program.name(function.name),
+                    b"backward" | b"grad" | b"_engine_run_backward"
+                )
+        }
+        _ => false,
+    };
+
     // Children come after their parents, so one pass backwards tells what lies below each context.
-    let (mut runs_model, mut has_node) =
-        (vec![false; contexts.len() + 1], vec![false; contexts.len() + 1]);
+    let mut below = vec![Below::default(); contexts.len() + 1];
     for (index, context) in contexts.iter().enumerate().rev() {
-        let (parent, is_node) =
-            (context.parent.0 as usize, matches!(context.label, Label::Backward(_)));
-        runs_model[parent] |=
-            runs_model[index + 1] || is_node || matches!(context.label, Label::Module(_));
-        has_node[parent] |= is_node;
+        let (own, parent) = (below[index + 1], &mut below[context.parent.0 as usize]);
+        parent.module |= own.module || matches!(context.label, Label::Module(_));
+        parent.backward |= own.backward || enters_autograd(context.label);
+        parent.own_node |= matches!(context.label, Label::Backward(_));
     }
 
     let mut all = vec![Work::default()];
@@ -88,12 +108,14 @@ pub fn of(program: &Program) -> Vec<Work> {
         let (before, in_backward) = (work.phase, work.phase == Some(Phase::Backward));
         match context.label {
             Label::Frame { function, .. } => {
-                let name = program.name(function.name);
-                match codes.get(function.file.0 as usize).copied().flatten() {
+                let caller = below[context.parent.0 as usize];
+                // The function that a closure calls for its loss, such as `training_step`.
+                if work.in_closure && before.is_none() && caller.module && !caller.backward {
+                    work.phase = Some(Phase::Forward);
+                }
+                match code_of(function) {
                     Some(Code::Data) => work.phase = Some(Phase::Data),
-                    Some(Code::Autograd)
-                        if matches!(name, b"backward" | b"grad" | b"_engine_run_backward") =>
-                    {
+                    _ if enters_autograd(context.label) => {
                         (work.phase, work.is_recomputed) = (Some(Phase::Backward), false);
                     }
                     Some(Code::Checkpoint) => work.is_recomputed = in_backward,
@@ -106,19 +128,18 @@ pub fn of(program: &Program) -> Vec<Work> {
                 }
                 // This line of a step calls the closure.
                 if work.phase == Some(Phase::Optimizer)
-                    && name == b"step"
-                    && runs_model[id as usize]
+                    && program.name(function.name) == b"step"
+                    && below[id as usize].backward
                 {
-                    work.phase = Some(Phase::Forward);
+                    (work.phase, work.in_closure) = (None, true);
                 }
             }
             Label::Module(part) => {
-                work.module = Some(part);
-                work.phase = if in_backward { before } else { Some(Phase::Forward) };
+                (work.module, work.phase) = (Some(part), before.or(Some(Phase::Forward)))
             }
             Label::Operator(_) => {
                 work.operator = Some(ContextId(id));
-                if has_node[id as usize] && !in_backward {
+                if below[id as usize].own_node && !in_backward {
                     work.phase = Some(Phase::Forward);
                 }
             }

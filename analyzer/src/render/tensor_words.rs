@@ -18,16 +18,21 @@ pub fn sizes(shape: &Shape) -> String {
 pub fn tensor(storage: &Storage) -> String {
     let known =
         |shape: Shape| format!("{}{}", shape.dtype_name().unwrap_or_default(), sizes(&shape));
-    storage.shape.map_or("no shape".into(), known)
+    match storage.shape {
+        Some(shape) => known(shape),
+        None if storage.is_workspace => format!("untyped[{}]", storage.bytes),
+        None => "no shape".into(),
+    }
 }
 
 pub fn role(role: Option<Role>) -> &'static str {
     role.map_or("other", Role::name)
 }
 
-/// Without the namespace that nearly all have.
+/// Without the namespaces that nearly all have.
 pub fn operator(place: &Place) -> &str {
-    place.operator.as_deref().map_or("", |name| name.strip_prefix("aten::").unwrap_or(name))
+    let name = place.operator.as_deref().unwrap_or_default();
+    name.strip_prefix("aten::").or(name.strip_prefix("torch::autograd::")).unwrap_or(name)
 }
 
 /// "layer1.0.conv1.forward conv2d", and outside any module "train.py:31 forward mse_loss".

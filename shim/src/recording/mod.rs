@@ -34,7 +34,11 @@ pub fn allocate(pool: Pool, address: usize, size: usize) {
 /// Call it after the real allocation of a tensor.
 pub fn tensor(pool: Pool, address: usize, size: usize) {
     with_pen(Some(pool.kind), |pen| {
-        let (context, shape) = (context::current(pen), pen.thread.next_shape.take(address));
+        // Compiled code takes its tensors without an operator, from within the one that runs it.
+        let running =
+            Some(pen.thread.operators.running()).filter(|running| *running != ContextId::ROOT);
+        let context = running.unwrap_or_else(|| context::current(pen));
+        let shape = pen.thread.next_shape.take(address);
         pen.write(Event::Tensor {
             pool,
             address: address as u64,

@@ -45,6 +45,8 @@ pub struct Alive {
 pub struct Storage {
     pub bytes: u64,
     pub shape: Option<Shape>,
+    /// It has no shape, and lived within one operator: raw bytes that a kernel worked in.
+    pub is_workspace: bool,
     pub role: Option<Role>,
     pub place: Rc<Place>,
     /// The one that owns a parameter or buffer, or else the one that made the tensor.
@@ -102,7 +104,12 @@ fn find(sites: &Sites<'_>, pool: Pool, when: When) -> Result<(When, Clock), OutO
                 Happening::Return(_, context) => open.end(context) == Some(index),
                 _ => false,
             });
-            Some(replay.clock)
+            let mut after = replay.clock;
+            while matches!(replay.next(), Some(Happening::Freed(tensor, _)) if replay.is_argument(&tensor))
+            {
+                after = replay.clock;
+            }
+            Some(after)
                 .filter(|clock| (1..=clock.operators).contains(&index))
                 .ok_or(OutOfRange(replay.clock.operators))?
         }
@@ -184,6 +191,9 @@ impl Storage {
         Self {
             bytes: form.size,
             shape: form.shape.or(weight.and_then(|weight| weight.shape)),
+            is_workspace: form.shape.is_none()
+                && sites.work(form.context).operator.is_some_and(|maker| life.freed_by == maker)
+                && life.died.is_some_and(|died| died.operators == life.tensor.born.operators),
             role: life.role,
             module: weight.map_or(place.module.clone(), |weight| sites.module_name(weight.module)),
             place,

@@ -45,6 +45,7 @@ pub struct Life<'a> {
     pub tensor: Tensor<'a>,
     /// `None` if it outlived the script, or the part of the story that was played.
     pub died: Option<Clock>,
+    pub freed_by: ContextId,
     pub role: Option<Role>,
 }
 
@@ -141,6 +142,14 @@ impl<'a> Replay<'a> {
         self.open_marks.last().copied()
     }
 
+    /// Whether it is a Python number that was made a tensor for the call that has just returned.
+    /// It is freed a moment later, and is no part of what the call leaves behind.
+    pub fn is_argument(&self, tensor: &Tensor<'_>) -> bool {
+        tensor.born.operators + 1 == self.clock.operators
+            && tensor.form.shape.is_some_and(|shape| shape.sizes().is_empty())
+            && self.sites.work(tensor.form.context).operator.is_none()
+    }
+
     /// Plays on until `is_found` says so, and returns the clock then.
     pub fn until(
         &mut self,
@@ -178,6 +187,7 @@ impl<'a> Replay<'a> {
         let life = |(tensor, death): (Tensor<'a>, Option<(Clock, ContextId)>)| Life {
             role: roles::of(self.sites, &tensor, death, self.clock),
             died: death.map(|(clock, _)| clock),
+            freed_by: death.map_or(ContextId::ROOT, |(_, by)| by),
             tensor,
         };
         let mut lives: Vec<_> =

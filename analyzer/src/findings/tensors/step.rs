@@ -32,7 +32,11 @@ pub struct Lifetime {
     pub storage: Storage,
     /// The indices of the operators, within those that are shown.
     pub operators: Range<u64>,
+    pub is_at_peak: bool,
 }
+
+/// An operator's index, and bytes in the order of [`Role::ALL`].
+pub type Level = (u64, [u64; Role::ALL.len()]);
 
 pub struct Step {
     pub number: Option<u64>,
@@ -41,7 +45,7 @@ pub struct Step {
     /// Each `record_function` scope, with the index of the last operator before it.
     pub marks: Vec<(u64, String)>,
     /// By operator: the bytes of each role when the pool was highest, up to the next operator.
-    pub levels: Vec<(u64, [u64; Role::ALL.len()])>,
+    pub levels: Vec<Level>,
     /// The largest tensors, in order of birth.
     pub lifetimes: Vec<Lifetime>,
 }
@@ -110,6 +114,11 @@ fn follow(subject: &Subject<'_>, span: Range<Clock>) -> Step {
                 marks.extend(sites.name_of(mark).map(|name| (clock.operators, name)))
             }
             Happening::Return(_, context) => _ = open.end(context),
+            Happening::Freed(tensor, _) if open.0.is_empty() && replay.is_argument(&tensor) => {
+                if let Some(call) = calls.last_mut().filter(|_| tensor.form.pool.kind == kind) {
+                    call.after_bytes = call.after_bytes.saturating_sub(tensor.form.size);
+                }
+            }
             Happening::Made(_) | Happening::Freed(..) => {
                 for (_, (index, before)) in &open.0 {
                     let call = &mut calls[*index];
@@ -145,13 +154,15 @@ impl Step {
         });
         let mut lives = Replay::new(sites).lives(span.start.position..span.end.position + 1);
         lives.retain(|life| life.tensor.form.pool.kind == subject.kind());
-        let (levels, lifetimes) = (levels(&lives, &span), lifetimes(subject, &lives, &span));
+        let (levels, peak) = levels(&lives, &span);
+        let lifetimes = lifetimes(subject, &lives, &span, peak);
         Some(Self { number, levels, lifetimes, ..follow(subject, span) })
             .filter(|step| !step.calls.is_empty())
     }
 }
 
-fn levels(lives: &[Life<'_>], span: &Range<Clock>) -> Vec<(u64, [u64; Role::ALL.len()])> {
+/// Also returns the position of the highest.
+fn levels(lives: &[Life<'_>], span: &Range<Clock>) -> (Vec<Level>, u64) {
     let changes = lives.iter().flat_map(|life| {
         let death = life.died.filter(|died| died.position <= span.end.position);
         [(life.tensor.born, true, life)].into_iter().chain(death.map(|died| (died, false, life)))
@@ -160,6 +171,7 @@ fn levels(lives: &[Life<'_>], span: &Range<Clock>) -> Vec<(u64, [u64; Role::ALL.
     changes.sort_by_key(|(clock, ..)| clock.position);
     let (mut changes, mut now) = (changes.into_iter().peekable(), [0u64; _]);
     let sum = |bytes: &[u64]| bytes.iter().fold(0u64, |sum, bytes| sum.saturating_add(*bytes));
+    let mut peak = (0, span.start.position);
     let level_of = |operator: u64| {
         let mut highest = now;
         while let Some((clock, is_birth, life)) =
@@ -170,24 +182,36 @@ fn levels(lives: &[Life<'_>], span: &Range<Clock>) -> Vec<(u64, [u64; Role::ALL.
             if sum(&now) > sum(&highest) || clock.position <= span.start.position {
                 highest = now;
             }
+            if sum(&now) > peak.0 {
+                peak = (sum(&now), clock.position.max(span.start.position));
+            }
         }
         (operator, highest)
     };
     let mut levels: Vec<_> = (span.start.operators..=span.end.operators).map(level_of).collect();
     levels.push((span.end.operators + 1, now));
-    levels
+    (levels, peak.1)
 }
 
-fn lifetimes(subject: &Subject<'_>, lives: &[Life<'_>], span: &Range<Clock>) -> Vec<Lifetime> {
+fn lifetimes(
+    subject: &Subject<'_>,
+    lives: &[Life<'_>],
+    span: &Range<Clock>,
+    peak: u64,
+) -> Vec<Lifetime> {
     let is_fixed = |life: &&Life<'_>| {
         matches!(life.role, Some(Role::Parameter | Role::Buffer | Role::OptimizerState))
     };
     let mut largest: Vec<_> = lives.iter().filter(|life| !is_fixed(life)).collect();
+    let is_at_peak = |life: &Life<'_>| {
+        life.tensor.born.position <= peak && life.died.is_none_or(|died| died.position > peak)
+    };
     let operators = |life: &Life<'_>| {
         let end = life.died.map_or(u64::MAX, |died| died.operators).min(span.end.operators);
         life.tensor.born.operators.max(span.start.operators)..end + 1
     };
-    // Of equals, those that last longest.
+    // What lives within one operator matters only if that is where the peak is.
+    largest.retain(|life| is_at_peak(life) || operators(life).count() > 1);
     largest.sort_by_key(|life| std::cmp::Reverse((life.tensor.form.size, operators(life).count())));
     largest.truncate(MOST_LIFETIMES);
     largest.sort_by_key(|life| life.tensor.number);
@@ -195,6 +219,7 @@ fn lifetimes(subject: &Subject<'_>, lives: &[Life<'_>], span: &Range<Clock>) -> 
     let lifetime = |life: &Life<'_>| Lifetime {
         storage: Storage::of(&subject.sites, life, &mut places),
         operators: operators(life),
+        is_at_peak: is_at_peak(life),
     };
     largest.into_iter().map(lifetime).collect()
 }

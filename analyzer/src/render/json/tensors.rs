@@ -48,6 +48,9 @@ pub fn live(subject: &Subject<'_>, pools: &[Alive], top: usize) -> Vec<Value> {
             "mark": tensor.mark,
         });
         let mut fields = with_site(figures, &tensor.place);
+        if tensor.is_workspace {
+            (fields["shape"], fields["dtype"]) = (json!([tensor.bytes]), json!("untyped"));
+        }
         fields["module"] = json!(tensor.module);
         row(subject, fields)
     });

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::findings::Phase;
 use crate::findings::tensors::Role;
-use crate::findings::tensors::step::Step;
+use crate::findings::tensors::step::{Level, Step};
 use crate::render::tensor_words;
 use crate::render::units::{count, size};
 use crate::render::words;
@@ -17,8 +17,6 @@ use crate::render::words;
 const MOST_COLUMNS: usize = 860;
 const MOST_MARKS: usize = 24;
 const ROW_HEIGHT: u32 = 18;
-
-type Level = (u64, [u64; Role::ALL.len()]);
 
 fn total((_, bytes): &Level) -> u64 {
     bytes.iter().fold(0, |sum, bytes| sum.saturating_add(*bytes))
@@ -130,9 +128,9 @@ fn bands(area: &Area<'_>, step: &Step) -> Drawn {
 
 pub fn lifetimes(step: &Step, subject: &str) -> Drawn<String> {
     let (peak, _) = peak(step);
-    let at_peak = step.lifetimes.iter().filter(|life| life.operators.contains(&peak)).count();
+    let at_peak = step.lifetimes.iter().filter(|life| life.is_at_peak).count();
     let title = format!(
-        "{}: {at_peak} of its {} largest tensors are there for the peak",
+        "{}: {at_peak} of these {} large tensors are alive at the peak",
         name(step),
         step.lifetimes.len()
     );
@@ -164,18 +162,19 @@ fn rows(area: &Area<'_>, step: &Step, peak: f64) -> Drawn {
     super::vertical_grid(&mut chart, "operator index")?;
     for (index, life) in step.lifetimes.iter().enumerate() {
         let (y, tensor) = (rows - index as f64 - 0.5, &life.storage);
-        let corners =
-            [(life.operators.start as f64, y - 0.36), (life.operators.end as f64, y + 0.36)];
-        let colour = colour_of_role(tensor.role);
-        // The outline keeps the life of one operator from being thinner than a pixel.
-        chart.draw_series(
-            [colour.filled(), colour.stroke_width(1)].map(|style| Rectangle::new(corners, style)),
-        )?;
+        // At least two pixels wide.
+        let [left, right] = [life.operators.start, life.operators.end]
+            .map(|index| chart.backend_coord(&(index as f64, y)).0);
+        let bar = Rectangle::new(
+            [(0, -6), ((right - left).max(2), 6)],
+            colour_of_role(tensor.role).filled(),
+        );
+        chart.draw_series([EmptyElement::at((life.operators.start as f64, y)) + bar])?;
         let y = chart.backend_coord(&(peak, y)).1 - area.get_base_pixel().1;
         let cells = [
             (0, size(tensor.bytes), INK),
             (62, words::fit(&tensor_words::tensor(tensor), 25), INK),
-            (220, words::fit_end(&tensor_words::call(&tensor.place), 40), FAINT),
+            (220, words::fit_end(&tensor_words::call(&tensor.place), 36), FAINT),
         ];
         for (x, text, colour) in cells {
             area.draw_text(&text, &font(14, &colour).pos(middle()), (MARGIN + x, y))?;

@@ -78,6 +78,14 @@ impl Sheet<'_> {
         explain(page, alive);
         page.gap();
         let groups = alive.groups();
+        // There is little room, so a file that all rows share is named once.
+        let files = || {
+            groups
+                .iter()
+                .take(rows)
+                .map(|group| group.first.place.site.as_ref().map(|site| &site.file))
+        };
+        let file = files().next().flatten().filter(|first| files().all(|file| file == Some(first)));
         let cells = groups.iter().take(rows).map(|group| {
             let tensor = group.first;
             let module = tensor.module.clone().unwrap_or_default();
@@ -88,7 +96,10 @@ impl Sheet<'_> {
                 tensor_words::role(tensor.role).into(),
                 tensor_words::operator(&tensor.place).into(),
                 if group.has_several_modules { format!("{module} …") } else { module },
-                words::line(&tensor.place),
+                match tensor.place.site.as_ref().filter(|_| file.is_some()) {
+                    Some(site) => site.line.to_string(),
+                    None => words::line(&tensor.place),
+                },
             ]
         });
         let columns = [
@@ -98,11 +109,14 @@ impl Sheet<'_> {
             ("role", Text),
             ("made by", Text),
             ("module", Path),
-            ("where", Path),
+            if file.is_some() { ("line", Figure) } else { ("where", Path) },
         ];
         grid(page, columns, cells);
         let rest: memshim_trace::pool::Amount =
             groups.iter().skip(rows).map(|group| group.amount).sum();
+        if let Some(file) = file {
+            page.line(&[(FAINT, &format!("  Lines are those of {}.", words::fit_end(file, 76)))]);
+        }
         if rest.blocks > 0 {
             let text = format!(
                 "  and {} in {} (--top shows more)",

@@ -16,6 +16,7 @@ use super::tensor::Tensor;
 use crate::context::python::objects::{Object, Objects, Weak};
 use crate::context::table;
 use crate::recording;
+use crate::thread::Thread;
 
 const DEEPEST: usize = 64;
 /// The most modules, and the most tensors, of one census.
@@ -169,6 +170,11 @@ impl Models {
             told.passes += 1;
             let is_recent = told.counted.is_some_and(|(at, _)| now - at < PERIOD);
             (told.passes.is_power_of_two() || !is_recent).then_some(())?;
+        } else if !Thread::current().operators.is_empty()
+            && objects.attribute(module, c"_graph").is_some()
+        {
+            // A graph that the compiler has made is no model.
+            return None;
         }
         (self.spent < ALLOWANCE + (now - *self.began.get_or_insert(now)) / 100).then_some(())?;
         let _errno = crate::errno::Keep::new();

@@ -93,7 +93,7 @@ impl Open {
     }
 
     pub fn name(&self) -> &[u8] {
-        // SAFETY: the call lies on this thread's stack, so it ends on this thread, and `end`
+        // SAFETY: only calls that end on this thread are opened, and `end`
         // removes it before then. A hook returns before its operator does.
         unsafe { self.call.get().name() }
     }
@@ -113,10 +113,20 @@ pub extern "C" fn start(result: &mut usize, call: Call) -> &mut usize {
     *result = 0;
     let thread = Thread::current();
     let top = Python::get().and_then(Python::top_frame);
-    if thread.operators.called_from(top).is_none() && call.is_on_our_stack() {
+    if thread.operators.called_from(top).is_none()
+        && (call.is_on_our_stack() || is_region(thread, call))
+    {
         open(thread, call, top);
     }
     result
+}
+
+/// Compiled code may call no operator at all, so it counts as one itself. Its scope lies on the
+/// heap, but ends with its frame. Each graph break opens another inside it, and those do not count.
+#[cold]
+fn is_region(thread: &Thread, call: Call) -> bool {
+    // SAFETY: torch is running a callback of this scope, and the name is not kept.
+    thread.operators.is_empty() && unsafe { call.name() }.starts_with(b"Torch-Compiled Region")
 }
 
 #[inline(never)]
