@@ -45,6 +45,7 @@ pub struct Work {
 struct Below {
     module: bool,
     backward: bool,
+    optimizer: bool,
     /// It is an operator, and a node that it made has run.
     own_node: bool,
 }
@@ -99,6 +100,8 @@ pub fn of(program: &Program) -> Vec<Work> {
         let (own, parent) = (below[index + 1], &mut below[context.parent.0 as usize]);
         parent.module |= own.module || matches!(context.label, Label::Module(_));
         parent.backward |= own.backward || enters_autograd(context.label);
+        let code = if let Label::Frame { function, .. } = context.label { code_of(function) } else { None };
+        parent.optimizer |= own.optimizer || code == Some(Code::Optimizer);
         parent.own_node |= matches!(context.label, Label::Backward(_));
     }
 
@@ -137,8 +140,14 @@ pub fn of(program: &Program) -> Vec<Work> {
             Label::Module(part) => {
                 (work.module, work.phase) = (Some(part), before.or(Some(Phase::Forward)))
             }
-            Label::Operator(_) => {
+            Label::Operator(name) => {
                 work.operator = Some(ContextId(id));
+                // It begins before its own frame does, so the frames beside it say what it is.
+                if before.is_none() && program.name(name).starts_with(b"Torch-Compiled Region") {
+                    let beside = below[context.parent.0 as usize];
+                    let phase = if beside.optimizer { Phase::Optimizer } else { Phase::Forward };
+                    work.phase = Some(phase).filter(|_| !beside.backward);
+                }
                 if below[id as usize].own_node && !in_backward {
                     work.phase = Some(Phase::Forward);
                 }
