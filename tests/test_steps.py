@@ -150,4 +150,5 @@ def test_other_versions_of_torch_and_python(version):
     loops("plain", "cuda", python=python, **standin)
     assert steps() == ("optimizer", 7)
     check_ties()
-    assert all(row["shape"] is not None for row in table("live", "--at", "step:3"))
+    shapeless = [row["role"] for row in table("live", "--at", "step:3") if row["shape"] is None]
+    assert shapeless in ([], [None], [None, None]), "only cuBLAS's workspaces"

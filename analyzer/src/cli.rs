@@ -69,6 +69,12 @@ pub enum Command {
         #[command(flatten)]
         table: Table,
     },
+    /// Show the tree of processes: what each has to itself, and their true total
+    Procs {
+        trace: PathBuf,
+        #[command(flatten)]
+        table: Table,
+    },
     /// Split each GPU's used memory into tensors, cache, context, other processes and so on
     Gpus {
         trace: PathBuf,

@@ -33,6 +33,7 @@ fn main() -> ExitCode {
         Some(Command::Steps { trace, table }) => {
             answer(&trace, &Question::Steps, &table).map(|()| 0)
         }
+        Some(Command::Procs { trace, table }) => commands::procs::procs(&trace, &table).map(|()| 0),
         Some(Command::Gpus { trace, table }) => commands::gpus::gpus(&trace, &table).map(|()| 0),
         Some(Command::Doctor { python }) => commands::doctor::doctor(python.as_deref()).map(|()| 0),
         Some(Command::Seal { trace }) => commands::seal::seal(&trace).map(|()| 0),

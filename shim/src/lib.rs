@@ -1,7 +1,8 @@
 //! libmemshim.so: records the memory of the program that it is preloaded into.
 //!
 //! `hooks` stand in front of the real functions and hand events to `recording`, which asks
-//! `context` where the program is and writes to the ring. `run` starts or joins a run.
+//! `context` where the program is and writes to the ring. `holders` searches Python's objects when
+//! the recorder asks. `run` starts or joins a run.
 //!
 //! The job must get the same pointers, `errno` and exceptions as without us. Until it exits,
 //! it has no thread, descriptor or signal handler of ours. Trouble stops the recording, never the job.
@@ -14,6 +15,7 @@ compile_error!("memshim supports Linux with glibc on x86-64");
 mod allocator;
 mod context;
 mod errno;
+mod holders;
 mod hooks;
 mod next;
 mod peek;

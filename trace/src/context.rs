@@ -5,6 +5,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::holder::Link;
+
 /// A program has at most this many contexts, and as many names.
 pub const MAX_CONTEXTS: u32 = 1 << 21;
 
@@ -60,6 +62,8 @@ pub enum Label {
     Native { library: NameId, build_id: NameId, offset: u32 },
     /// The native frames below are known for a sample only of the blocks that they made.
     Sampled,
+    /// A step of a path through Python's objects, to one of this class. No block names it.
+    Path { link: Link, name: NameId, class: NameId },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -9,6 +9,7 @@ use crate::context::{Context, ContextId};
 use crate::gpu;
 use crate::module::{Fact, Weight};
 use crate::pool::{Pool, PoolKind};
+use crate::resident::Heap;
 use crate::shape::Shape;
 use crate::steps::Signal;
 
@@ -42,6 +43,17 @@ pub enum Event<'a> {
         kind: PoolKind,
         address: u64,
         by: ContextId,
+    },
+    /// The release that follows is the work of Python's collector of cycles.
+    Collected {
+        kind: PoolKind,
+        address: u64,
+    },
+    /// A look has found the block at `address`, of which it saw so many bytes in use.
+    Held {
+        address: u64,
+        path: ContextId,
+        used_bytes: u64,
     },
     /// So many bytes of the tensor at `address` go into a model.
     Input {
@@ -96,6 +108,8 @@ pub enum Note {
     Retry { request: gpu::Request, withdraws: bool },
     Module(ContextId, Fact),
     Weight { address: u64, weight: Weight },
+    LookEnds { is_far: bool, took_ns: u64 },
+    Heap(Heap),
 }
 
 /// Something that the shim could not see in a program. The order is part of the file format.

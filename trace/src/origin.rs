@@ -18,6 +18,10 @@ pub fn is_user_file(path: &[u8]) -> bool {
     !is_generated(previous)
 }
 
+pub fn is_import_machinery(path: &[u8]) -> bool {
+    path.starts_with(b"<frozen importlib.")
+}
+
 /// `torch.compile` names the code that it writes by a hash in base 32.
 fn is_generated(name: &[u8]) -> bool {
     let hash =

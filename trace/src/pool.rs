@@ -17,10 +17,12 @@ pub enum PoolKind {
     MappedTensors,
     /// Host memory that is locked for transfers to a GPU.
     Pinned,
+    /// Python's small objects. A block is one sample, and its size what the sample stands for.
+    Python,
 }
 
 impl PoolKind {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::Heap,
         Self::Mmap,
         Self::CpuTensors,
@@ -28,6 +30,7 @@ impl PoolKind {
         Self::CudaTensors,
         Self::MappedTensors,
         Self::Pinned,
+        Self::Python,
     ];
 
     pub fn name(self) -> &'static str {
@@ -39,6 +42,7 @@ impl PoolKind {
             Self::CudaTensors => "cuda-tensors",
             Self::MappedTensors => "mapped-tensors",
             Self::Pinned => "pinned",
+            Self::Python => "python",
         }
     }
 
@@ -51,7 +55,11 @@ impl PoolKind {
         match self {
             Self::Heap | Self::Mmap => Some(Self::CpuTensors),
             Self::CudaReserved => Some(Self::CudaTensors),
-            Self::CpuTensors | Self::CudaTensors | Self::MappedTensors | Self::Pinned => None,
+            Self::CpuTensors
+            | Self::CudaTensors
+            | Self::MappedTensors
+            | Self::Pinned
+            | Self::Python => None,
         }
     }
 }
@@ -69,6 +77,7 @@ pub struct Pool {
 impl Pool {
     pub const HEAP: Self = Self::host(PoolKind::Heap);
     pub const MMAP: Self = Self::host(PoolKind::Mmap);
+    pub const PYTHON: Self = Self::host(PoolKind::Python);
     pub const CPU_TENSORS: Self = Self::host(PoolKind::CpuTensors);
 
     pub const fn host(kind: PoolKind) -> Self {

@@ -7,8 +7,10 @@ use serde::{Deserialize, Serialize};
 use crate::context::{Context, ContextId, NameId};
 use crate::event::BlindSpot;
 use crate::gpu::GpuRecord;
+use crate::holder::{Collected, Look};
 use crate::module::Fact;
 use crate::pool::{Amount, Pool, PoolKind};
+use crate::resident::{Machine, Resident};
 use crate::steps::Signal;
 use crate::story::Chapter;
 
@@ -36,13 +38,17 @@ pub enum Record {
     Gpu(ProgramId, GpuRecord),
     Story(ProgramId, Chapter),
     Module(ProgramId, ContextId, Fact),
+    Look(ProgramId, Look),
+    Collected(ProgramId, Collected),
+    Resident(ProgramId, Resident),
+    Machine(Machine),
     /// Nothing follows.
     Finished(Finish),
 }
 
 impl Record {
     /// Records with a higher tag come from a newer memshim, and are skipped.
-    pub const LAST_TAG: u8 = 13;
+    pub const LAST_TAG: u8 = 17;
 }
 
 /// The first record.
@@ -65,6 +71,10 @@ pub struct Program {
     pub parent_pid: u32,
     pub arguments: Vec<Vec<u8>>,
     pub started_ns: u64,
+    /// It began as a copy of its parent, and not by exec.
+    pub is_fork: bool,
+    /// Its rank in a distributed job, if a launcher gave it one.
+    pub rank: Option<u32>,
 }
 
 /// A line of the user's code as it was when the job ran it.

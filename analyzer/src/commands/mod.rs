@@ -2,6 +2,7 @@
 
 pub mod doctor;
 pub mod gpus;
+pub mod procs;
 pub mod run;
 pub mod seal;
 pub mod summary;

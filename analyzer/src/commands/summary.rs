@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::{anyhow, bail};
 
 use crate::cli::View;
+use crate::findings::resident::tree::Tree;
 use crate::findings::tensors::step::Step;
 use crate::findings::tensors::{Subject, modules, operators};
 use crate::findings::{Question, Summary, Symbols};
@@ -42,6 +43,9 @@ pub fn summarize(path: &Path, view: &View) -> anyhow::Result<()> {
     };
     let mut charts = Charts::new(main.command.clone(), &summary.warnings, true);
     charts.summary(&summary, main, rows)?;
+    if summary.processes.len() > 1 {
+        charts.processes(&Tree::of(&trace), None)?;
+    }
     let symbols = Symbols::of(&trace);
     if let Some(subject) = Subject::of(&trace, &symbols, Some(main.pid), table.pool)
         .filter(|subject| subject.kind().holds_tensors())

@@ -3,11 +3,13 @@
 mod caveats;
 mod checkup;
 mod contents;
+mod cycles;
 pub mod gpus;
 mod leaks;
 mod numbering;
 mod out_of_memory;
 mod pools;
+pub mod resident;
 mod sites;
 mod symbols;
 pub mod tensors;
@@ -18,7 +20,9 @@ use std::collections::HashMap;
 pub use caveats::{Caveat, Warnings};
 pub use checkup::{Checkup, Python};
 pub use contents::{Contents, Row};
-pub use leaks::{Judged, Leak};
+pub use cycles::Cycle;
+pub use leaks::holder::{Holder, Kind as HolderKind};
+pub use leaks::{Judged, Leak, Recurring};
 use memshim_trace::model::{Program, Trace};
 use memshim_trace::pool::PoolKind;
 use memshim_trace::record::How;
@@ -26,6 +30,10 @@ use memshim_trace::steps::Signal;
 pub use numbering::SiteDetail;
 pub use out_of_memory::{Cause, OutOfMemory, Outcome, Retries};
 pub use pools::PoolSummary;
+use resident::books::Books;
+use resident::copies::Copies;
+use resident::fragmentation::Fragmentation;
+use resident::kill::Kill;
 use sites::Sites;
 pub use sites::{Frame, Place};
 pub use symbols::Symbols;
@@ -52,6 +60,13 @@ pub struct Summary {
     pub processes: Vec<Process>,
     /// Worst first.
     pub leaks: Vec<Leak>,
+    pub cycles: Vec<Cycle>,
+    pub fragmentation: Vec<Fragmentation>,
+    /// By parent.
+    pub copies: Vec<Copies>,
+    /// Largest first.
+    pub recurring: Vec<Recurring>,
+    pub kill: Option<Kill>,
     /// Fatal ones first, then the earliest.
     pub out_of_memory: Vec<OutOfMemory>,
     pub retries: Vec<Retries>,
@@ -68,6 +83,7 @@ pub struct Process {
     /// Whether "live" is at the end of a Python script, and not at the last event.
     pub script_ended: bool,
     pub peak_rss_bytes: Option<u64>,
+    pub books: Option<Books>,
     pub steps: Option<(Signal, u64)>,
     pub judged: Judged,
     /// Each pool before the one that lies inside it.
@@ -86,6 +102,11 @@ impl Summary {
             steps: None,
             processes: Vec::new(),
             leaks: Vec::new(),
+            cycles: Vec::new(),
+            fragmentation: Vec::new(),
+            copies: resident::copies::of(trace, symbols),
+            recurring: Vec::new(),
+            kill: resident::kill::of(trace, symbols),
             out_of_memory: Vec::new(),
             retries: Vec::new(),
             gpus: gpus::of(trace, question.pid),
@@ -106,6 +127,14 @@ impl Summary {
             question.pool.is_none_or(|kind| leak.parts.iter().any(|(pool, _)| pool.kind == kind))
         };
         summary.leaks.retain(is_asked);
+        for leak in &mut summary.leaks {
+            leak.outlook = resident::limits::outlook(leak, trace, &summary.gpus);
+        }
+        summary.copies.retain(|worker| {
+            question.pid.is_none_or(|pid| pid == worker.pid || pid == worker.parent)
+        });
+        summary.recurring.retain(|found| question.pool.is_none_or(|kind| found.pool.kind == kind));
+        summary.recurring.sort_by_key(|found| std::cmp::Reverse(found.bytes));
         summary.leaks.sort_by(|a, b| b.bytes_per_second.total_cmp(&a.bytes_per_second));
         summary
             .out_of_memory
@@ -118,11 +147,32 @@ impl Summary {
 
     /// Adds what is wrong with one program.
     fn examine(&mut self, sites: &Sites<'_>) -> Judged {
-        let (judged, mut leaks) = leaks::find(sites, self.warnings.last_event_ns);
+        let (judged, mut leaks, mut recurring) = leaks::find(sites, self.warnings.last_event_ns);
+        for cycle in cycles::of(sites) {
+            // Each collection leaves a little to an older generation, which is the same fault.
+            leaks.retain(|leak| {
+                leak.place.line() != cycle.place.line() || leak.amount.bytes > 2 * cycle.most.bytes
+            });
+            recurring.retain(|found| found.place.line() != cycle.place.line());
+            self.cycles.push(cycle);
+        }
+        recurring.retain(|found| {
+            found.holder.as_ref().is_none_or(|holder| holder.kind != HolderKind::Cycle)
+                || self.cycles.is_empty()
+        });
+        self.recurring.extend(recurring);
+        if let Some(mut holes) = resident::fragmentation::of(sites.program) {
+            let on_heap =
+                |leak: &Leak| matches!(leak.pool.kind, PoolKind::Heap | PoolKind::CpuTensors);
+            let pins =
+                leaks.iter().position(|leak| on_heap(leak) && leak.amount.bytes < holes.bytes / 8);
+            holes.pins = pins.map(|index| leaks.remove(index));
+            self.fragmentation.push(holes);
+        }
         for error in out_of_memory::of(sites) {
             // A leak can fill a GPU before the run is long enough to be judged as a whole.
             if let Cause::Leak(leak, _) = &error.cause
-                && leaks.iter().all(|known| known.place.line() != leak.place.line())
+                && leaks.iter().all(|known| !known.has_line(&leak.place))
             {
                 leaks.push(Leak::clone(leak));
             }
@@ -140,7 +190,9 @@ impl Summary {
             .out_of_memory
             .first()
             .map(|error| error.pid)
-            .or(self.leaks.first().map(|leak| leak.pid));
+            .or(self.leaks.first().map(|leak| leak.pid))
+            .or(self.cycles.first().map(|cycle| cycle.pid))
+            .or(self.fragmentation.first().map(|holes| holes.pid));
         // Of equals, the earliest.
         self.processes.iter().rev().max_by_key(|process| {
             (
@@ -154,7 +206,7 @@ impl Summary {
     /// Whether the site of `place` leaks in the main process.
     pub fn leaks_at(&self, place: &Place) -> bool {
         let pid = self.main_process().map(|main| main.pid);
-        self.leaks.iter().any(|leak| Some(leak.pid) == pid && leak.place.number == place.number)
+        self.leaks.iter().any(|leak| Some(leak.pid) == pid && leak.has_line(place))
     }
 }
 
@@ -202,6 +254,7 @@ impl Process {
             script_ended: last.script_end_ns.is_some(),
             peak_rss_bytes: last.ending.and_then(|ending| ending.peak_rss_bytes),
             steps: best_steps(programs.iter().filter_map(|sites| sites.program.steps())),
+            books: resident::books::of(last),
             judged,
             pools,
         }

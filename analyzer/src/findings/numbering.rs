@@ -41,6 +41,7 @@ impl Summary {
         self.leaks
             .iter()
             .map(|leak| &leak.place)
+            .chain(self.cycles.iter().map(|cycle| &cycle.place))
             .chain(at_errors)
             .chain(first_shown)
             .for_each(|place| _ = number_of(place));
@@ -49,8 +50,10 @@ impl Summary {
         let rows = pools.flat_map(|pool| pool.peak.rows.iter_mut().chain(&mut pool.live.rows));
         let rows =
             rows.chain(self.out_of_memory.iter_mut().flat_map(|error| &mut error.alive.rows));
-        for place in
-            rows.map(|row| &mut row.place).chain(self.leaks.iter_mut().map(|leak| &mut leak.place))
+        for place in rows
+            .map(|row| &mut row.place)
+            .chain(self.leaks.iter_mut().map(|leak| &mut leak.place))
+            .chain(self.cycles.iter_mut().map(|cycle| &mut cycle.place))
         {
             place.number = number_of(place);
         }

@@ -45,6 +45,7 @@ pub fn is_estimated(program: &Program, pool: Pool) -> bool {
     let misses_cache =
         pool.kind == PoolKind::CudaReserved && program.blind_spots.contains(&BlindSpot::PoolCache);
     misses_cache
+        || pool == Pool::PYTHON
         || program.lost.iter().any(|(kind, _)| *kind == Some(pool.kind))
         || program.pools.get(&pool).is_some_and(|state| state.missed_releases > 0)
 }
@@ -56,25 +57,32 @@ pub fn of(programs: &[Sites<'_>], fold_imports: bool) -> Vec<PoolSummary> {
     let mut pools: Vec<_> =
         present.iter().filter_map(|pool| summarize(programs, *pool, fold_imports)).collect();
     pools.sort_by_key(|summary| {
-        (summary.pool.device, summary.pool.kind == PoolKind::Mmap, summary.pool.kind)
+        let in_mmap = matches!(summary.pool.kind, PoolKind::Mmap | PoolKind::Python);
+        (summary.pool.device, in_mmap, summary.pool.kind)
     });
 
     let mut outer: Option<(Pool, u64)> = None;
 
-    let heap_bytes =
-        pools.iter().find(|summary| summary.pool == Pool::HEAP).map_or(0, |heap| heap.peak_bytes);
+    let [heap_bytes, python_bytes] = [Pool::HEAP, Pool::PYTHON].map(|pool| {
+        pools.iter().find(|summary| summary.pool == pool).map_or(0, |summary| summary.peak_bytes)
+    });
     for summary in &mut pools {
         let (pool, bytes) = (summary.pool, summary.peak_bytes);
         summary.inside = outer
-            .filter(|(outer, most)| outer.inner() == Some(pool) && *most >= bytes)
+            .filter(|(outer, most)| {
+                (outer.inner() == Some(pool) || (*outer, pool) == (Pool::MMAP, Pool::PYTHON))
+                    && *most >= bytes
+            })
             .map(|(outer, _)| outer);
+        let own_bytes = (summary.peak.total - summary.peak.imports).bytes;
         summary.is_telling = match pool.kind {
             PoolKind::Heap
             | PoolKind::CpuTensors
             | PoolKind::CudaTensors
             | PoolKind::MappedTensors => true,
             PoolKind::Pinned => bytes > heap_bytes / 10,
-            PoolKind::Mmap => (summary.peak.total - summary.peak.imports).bytes > heap_bytes,
+            PoolKind::Python => own_bytes > (heap_bytes / 10).max(4 << 20),
+            PoolKind::Mmap => own_bytes.saturating_sub(python_bytes) > heap_bytes,
             // Which line happened to make torch take a segment says little.
             PoolKind::CudaReserved => !pool.inner().is_some_and(|inner| present.contains(&inner)),
         };

@@ -8,7 +8,7 @@ use std::fmt::Write;
 
 use memshim_trace::context::{ContextId, Label, NameId};
 use memshim_trace::model::Program;
-use memshim_trace::origin::is_user_file;
+use memshim_trace::origin::{is_import_machinery, is_user_file};
 
 use super::symbols::Symbols;
 use super::work::{self, Phase, Work};
@@ -117,8 +117,7 @@ impl<'a> Sites<'a> {
                         (origin.frame, origin.is_users) = (Some(context.label), is_users);
                     }
                     origin.in_model |= model_code.get(function.file.0 as usize) == Some(&true);
-                    origin.importing =
-                        !is_users && (origin.importing || file.starts_with(b"<frozen importlib."));
+                    origin.importing = !is_users && (origin.importing || is_import_machinery(file));
                 }
                 Label::Backing => origin.backing = true,
                 Label::Sampled => origin.is_sampled = true,

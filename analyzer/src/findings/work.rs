@@ -100,7 +100,11 @@ pub fn of(program: &Program) -> Vec<Work> {
         let (own, parent) = (below[index + 1], &mut below[context.parent.0 as usize]);
         parent.module |= own.module || matches!(context.label, Label::Module(_));
         parent.backward |= own.backward || enters_autograd(context.label);
-        let code = if let Label::Frame { function, .. } = context.label { code_of(function) } else { None };
+        let code = if let Label::Frame { function, .. } = context.label {
+            code_of(function)
+        } else {
+            None
+        };
         parent.optimizer |= own.optimizer || code == Some(Code::Optimizer);
         parent.own_node |= matches!(context.label, Label::Backward(_));
     }

@@ -2,10 +2,12 @@
 
 use memshim_trace::event::BlindSpot;
 use memshim_trace::model::State;
+use memshim_trace::pool::{Pool, PoolKind};
 use memshim_trace::record::{Finish, How};
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 use super::units::{count, counted, duration, seconds, size};
+use crate::findings::resident::tree::Total;
 use crate::findings::{Caveat, Frame, Judged, Leak, Place, PoolSummary, Process, Warnings};
 
 /// Spells out what a terminal would obey, what would reorder a line and what XML forbids.
@@ -89,7 +91,7 @@ pub fn whereabouts(place: &Place, pid: Option<u32>) -> String {
     text.extend(place.site.as_ref().map(|site| format!(" in {}", site.qualified_name)));
     text.extend(place.operator.as_ref().map(|operator| format!(", by {operator}")));
     let module = place.module.as_ref().filter(|module| !module.is_empty());
-    text.extend(module.map(|module| format!(" of {module}")));
+    text.extend(module.map(|module| format!(" in module {module}")));
     text.extend(place.phase.map(|phase| format!(" ({})", phase.name())));
     text.extend(place.is_sampled.then_some(", going by a sample of the blocks"));
     text.extend(pid.map(|pid| format!(", pid {pid}")));
@@ -139,6 +141,9 @@ pub fn keeps(leak: &Leak) -> String {
     let (bytes, tensors, unit) = pace(leak);
     let is_whole = |value: f64| value >= 10.0 || (value - value.round()).abs() < 0.05;
     match tensors {
+        ..=0.0 if leak.pool == Pool::PYTHON => {
+            format!("keeps {bytes} more of Python objects a {unit}")
+        }
         ..=0.0 => format!("keeps {bytes} more of {} a {unit}", leak.pool),
         ..0.95 if is_whole(1.0 / tensors) => {
             format!("keeps a tensor every {:.0} {unit}s (+{bytes} a {unit})", 1.0 / tensors)
@@ -174,6 +179,36 @@ pub fn peak(pool: &PoolSummary) -> String {
         size(pool.peak_bytes),
         duration(seconds(pool.peak_ns))
     )
+}
+
+/// "~1.20 GiB together at 8.1 s, though their RSS adds up to 2.50 GiB".
+pub fn tree_total(peak: Option<Total>) -> String {
+    let Some(peak) = peak else {
+        return "an unknown amount: they were too brief to be sampled".into();
+    };
+    let sum = (peak.rss_bytes / 11 > peak.pss_bytes / 10)
+        .then(|| format!(", though their RSS adds up to {}", size(peak.rss_bytes)));
+    format!(
+        "~{} together at {}{}",
+        size(peak.pss_bytes),
+        duration(seconds(peak.at_ns)),
+        sum.unwrap_or_default()
+    )
+}
+
+/// What one block of a pool is.
+pub fn block(kind: PoolKind) -> &'static str {
+    match kind {
+        PoolKind::Mmap => "mapping",
+        PoolKind::Python => "sample",
+        kind if kind.holds_tensors() => "tensor",
+        _ => "block",
+    }
+}
+
+/// The blocks of a sampled pool are only samples.
+pub fn blocks(pool: Pool, blocks: u64) -> Option<u64> {
+    (pool != Pool::PYTHON).then_some(blocks)
 }
 
 /// Everything that limits what the figures mean, most serious first.

@@ -12,6 +12,7 @@ pub mod nvml;
 pub mod preload;
 pub mod process;
 mod recover;
+mod samplers;
 mod serve;
 pub mod spool;
 

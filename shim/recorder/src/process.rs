@@ -7,6 +7,7 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::ops::Range;
 
+use memshim_trace::resident::{Sample, Shares};
 use rustix::fs::{Mode, OFlags};
 use serde::{Deserialize, Serialize};
 
@@ -49,10 +50,41 @@ pub fn boot_id() -> Vec<u8> {
 }
 
 pub fn own_peak_rss_bytes() -> Option<u64> {
+    field(read("self", "status", &mut [0; 4096]).ok()?, "VmHWM:")
+}
+
+/// It takes microseconds. The time is left for the caller to fill in.
+pub fn quick_sample(pid: u32) -> Option<Sample> {
+    let mut buffer = [0; 4096];
+    let status = read(pid, "status", &mut buffer).ok()?;
+    Some(Sample {
+        at_ns: 0,
+        rss_bytes: field(status, "VmRSS:")?,
+        anonymous_bytes: field(status, "RssAnon:")?,
+        shares: None,
+    })
+}
+
+/// It takes some milliseconds for each gigabyte.
+pub fn full_sample(process: impl Display) -> Option<Sample> {
     let mut buffer = [0; 2048];
-    let mut lines = read("self", "status", &mut buffer).ok()?.split(|&byte| byte == b'\n');
-    let value = std::str::from_utf8(lines.find_map(|line| line.strip_prefix(b"VmHWM:"))?).ok()?;
-    value.strip_suffix("kB")?.trim().parse::<u64>().ok().map(|kib| kib * 1024)
+    let rollup = read(process, "smaps_rollup", &mut buffer).ok()?;
+    let [rss, anonymous, pss, clean, dirty] =
+        ["Rss:", "Anonymous:", "Pss:", "Private_Clean:", "Private_Dirty:"]
+            .map(|name| field(rollup, name));
+    let shares =
+        Some(Shares { pss_bytes: pss?, private_bytes: clean? + dirty?, dirty_bytes: dirty? });
+    Some(Sample { at_ns: 0, rss_bytes: rss?, anonymous_bytes: anonymous?, shares })
+}
+
+/// The number on the line that begins with the word `name`. One in "kB" is turned into bytes.
+pub fn field(text: &[u8], name: &str) -> Option<u64> {
+    text.split(|&byte| byte == b'\n').find_map(|line| {
+        let mut words = std::str::from_utf8(line).ok()?.split_whitespace();
+        (words.next()? == name).then_some(())?;
+        let number = words.next()?.parse::<u64>().ok()?;
+        number.checked_mul(if words.next() == Some("kB") { 1024 } else { 1 })
+    })
 }
 
 fn read<'a>(process: impl Display, file: &str, buffer: &'a mut [u8]) -> io::Result<&'a [u8]> {

@@ -12,6 +12,7 @@ use crate::drain::journal::Journal;
 use crate::drain::{self, Drain};
 use crate::nvml::Sampler;
 use crate::process::ProcessKey;
+use crate::samplers::Samplers;
 use crate::spool::{Control, RingFile, Spool};
 
 /// The longest sleep between rounds. A filling ring or an exit cuts it short.
@@ -38,7 +39,8 @@ struct Recorder<'a> {
     /// Each with the stamp up to which its events have waited a round already.
     drains: Vec<(Drain, u64)>,
     harvest: Harvest,
-    sampler: Sampler,
+    gpus: Sampler,
+    samplers: Samplers,
     programs: u32,
     rings_announced: u64,
     untraced: u64,
@@ -63,7 +65,8 @@ impl<'a> Recorder<'a> {
             journal,
             drains: Vec::new(),
             harvest: Harvest::default(),
-            sampler: Sampler::default(),
+            gpus: Sampler::default(),
+            samplers: Samplers::new(control.manifest.clock),
             programs: 0,
             rings_announced: 0,
             untraced: 0,
@@ -112,6 +115,7 @@ impl<'a> Recorder<'a> {
             self.harvest.copy(&drain.file.ring(), &drain.cursor);
             let idle = self.harvest.is_empty();
             let changes = drain.advance(&mut self.harvest, (horizon, rate), *ending, &mut records);
+            drain.ask_for_holders();
             *overdue = self.harvest.held_back().unwrap_or(0);
             if let Some(ending) = ending {
                 self.journal.note_retired(drain.id)?;
@@ -134,7 +138,8 @@ impl<'a> Recorder<'a> {
         let ended = self.drains.extract_if(.., |_| endings.next().is_some_and(Option::is_some));
         let ended: Vec<_> = ended.map(|(drain, _)| drain).collect();
         let drains = self.drains.iter().map(|(drain, _)| drain);
-        self.sampler.read(drains.clone(), (clock, began, rate), &mut records);
+        self.gpus.read(drains.clone(), (clock, began, rate), &mut records);
+        self.samplers.sample(drains.clone(), rate, !ended.is_empty(), &mut records);
         let trace_bytes = self.trace.append(&records)?;
         if moved || !records.is_empty() {
             self.journal.commit(trace_bytes)?;

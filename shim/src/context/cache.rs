@@ -95,6 +95,28 @@ impl Cache {
         }
         backward::notice(pen, node);
         steps::notice_stack(pen, node);
+        self.in_module(pen, node)
+    }
+
+    /// As [`Self::stack`], but the stack before stays the stack before.
+    pub fn stack_aside(&mut self, pen: &mut Pen<'_>, top: Frame) -> Option<ContextId> {
+        let (python, mut base) = (Python::get()?, backward::base(pen));
+        let (depth, whole) = python.walk(top, &mut self.walk);
+        if !whole {
+            base = self.child(pen, base, Label::FramesLeftOut)?;
+        }
+        let mut node = Node::plain(base);
+        for position in self.walk.get(..depth)?.iter().rev() {
+            let define =
+                |table: &mut Table, pen: &mut Pen<'_>| table.frame(pen, python, node, *position);
+            node = self.edges.follow(pen, node.context(), *position, define)?;
+        }
+        self.in_module(pen, node)
+    }
+
+    #[inline(always)]
+    fn in_module(&mut self, pen: &mut Pen<'_>, node: Node) -> Option<ContextId> {
+        crate::holders::notice_wish(pen.process);
         match pen.thread.module.get() {
             ContextId::ROOT => Some(node.context()),
             part => self.child(pen, node.context(), Label::Module(part)),

@@ -8,9 +8,9 @@ mod cache;
 pub mod native;
 pub mod python;
 pub mod steps;
-mod table;
+pub mod table;
 pub mod torch;
-mod traits;
+pub mod traits;
 
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::compiler_fence;
@@ -51,6 +51,14 @@ pub fn of_block(pen: &mut Pen<'_>, size: usize) -> ContextId {
     let context = current(pen);
     let context = native::extend(pen, context, size);
     if pen.thread.backing.is_set() { backing(pen, context) } else { context }
+}
+
+/// The context of a sample. Samples fall at random, so they must leave no mark on the steps.
+pub fn of_sample(pen: &mut Pen<'_>) -> ContextId {
+    walking(pen, |pen, top| {
+        let operator = pen.thread.operators.called_from(top).and_then(Open::context);
+        operator.or_else(|| cache::with(pen, |cache, pen| cache.stack_aside(pen, top?)))
+    })
 }
 
 #[inline(never)]
@@ -106,6 +114,7 @@ fn end_script(pen: &mut Pen<'_>) {
     // The event behind this call may free the frames of a daemon thread that began to walk them
     // just before. No new walk can begin, so wait for those. The first sleep lets their flags
     // reach us, which spares every walk a fence.
+    python::collector::forget();
     let began = Instant::now();
     loop {
         _ = rustix::thread::nanosleep(&rustix::thread::Timespec { tv_sec: 0, tv_nsec: 50_000 });

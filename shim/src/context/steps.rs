@@ -1,7 +1,7 @@
 //! The signals of a step's end that have to be inferred. The reader chooses between all signals.
 
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use memshim_trace::context::ContextId;
 use memshim_trace::event::Event;
@@ -17,6 +17,16 @@ pub struct Steps {
     backward_ran: AtomicBool,
     /// The job is at work on a batch of a DataLoader.
     has_batch: AtomicBool,
+    ticks: AtomicU64,
+}
+
+pub fn tick(pen: &mut Pen<'_>, signal: Signal) -> bool {
+    let written = pen.write(Event::Tick(signal));
+    // A short loop would be over before the recorder's next round could ask for its holders.
+    if (pen.process.steps.ticks.fetch_add(1, Relaxed) + 1).is_power_of_two() {
+        pen.process.run.control.wake_recorder();
+    }
+    written
 }
 
 pub fn backward_runs(pen: &Pen<'_>) {
@@ -26,7 +36,7 @@ pub fn backward_runs(pen: &Pen<'_>) {
 pub fn optimizer_stepped(pen: &mut Pen<'_>) -> bool {
     pen.process.steps.has_optimizer.store(true, Relaxed);
     pen.process.steps.backward_ran.store(false, Relaxed);
-    pen.write(Event::Tick(Signal::Optimizer))
+    tick(pen, Signal::Optimizer)
 }
 
 /// Call it with each stack. A compiled optimizer opens no scope, nor does a step that a gradient
@@ -48,7 +58,7 @@ pub fn went_back(pen: &mut Pen<'_>, context: ContextId) {
         || pen.thread.module.get() != ContextId::ROOT
         || pen.thread.loading.get();
     if !has_better {
-        pen.write(Event::Tick(Signal::Loop(context)));
+        tick(pen, Signal::Loop(context));
     }
 }
 
@@ -58,7 +68,7 @@ pub fn batch_taken(pen: &Pen<'_>) {
 
 /// The job asks for another batch, or is over.
 pub fn batch_done(pen: &mut Pen<'_>) -> bool {
-    !pen.process.steps.has_batch.swap(false, Relaxed) || pen.write(Event::Tick(Signal::Loader))
+    !pen.process.steps.has_batch.swap(false, Relaxed) || tick(pen, Signal::Loader)
 }
 
 pub fn script_ends(pen: &mut Pen<'_>) {

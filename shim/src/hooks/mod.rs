@@ -11,6 +11,7 @@ mod exit;
 mod malloc;
 mod mmap;
 mod new;
+pub mod pymalloc;
 mod shapes;
 mod torch;
 

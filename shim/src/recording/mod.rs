@@ -1,9 +1,11 @@
 //! Writes events to the ring. This is all that a hook needs.
 
+mod heap_books;
 mod pen;
 mod process;
 mod seats;
 
+pub use heap_books::look_up as look_up_heap_books;
 pub use pen::Pen;
 pub use process::Process;
 pub use seats::Place;
@@ -16,6 +18,7 @@ use memshim_trace::gpu;
 use memshim_trace::pool::{Pool, PoolKind};
 
 use crate::context;
+use crate::context::python::collector;
 use crate::thread::Thread;
 
 /// Call it after the real allocation.
@@ -53,6 +56,7 @@ pub fn tensor(pool: Pool, address: usize, size: usize) {
 pub fn release_tensor(kind: PoolKind, address: usize) {
     with_pen(Some(kind), |pen| {
         let by = pen.thread.operators.running();
+        note_collection(pen, kind, address);
         pen.write(Event::TensorRelease { kind, address: address as u64, by })
     });
 }
@@ -60,7 +64,27 @@ pub fn release_tensor(kind: PoolKind, address: usize) {
 /// Call it before the real release.
 #[inline(always)]
 pub fn release(kind: PoolKind, address: usize) {
-    record(Some(kind), Event::Release { kind, address: address as u64 });
+    with_pen(
+        Some(kind),
+        #[inline(always)]
+        |pen| {
+            note_collection(pen, kind, address);
+            pen.write(Event::Release { kind, address: address as u64 })
+        },
+    );
+}
+
+#[inline(always)]
+fn note_collection(pen: &mut Pen<'_>, kind: PoolKind, address: usize) {
+    #[cold]
+    #[inline(never)]
+    fn note(pen: &mut Pen<'_>, kind: PoolKind, address: usize) {
+        pen.write(Event::Collected { kind, address: address as u64 });
+    }
+
+    if collector::is_running() {
+        note(pen, kind, address);
+    }
 }
 
 /// Records an event that needs no context. `kind` is the pool that is hurt if it is lost.

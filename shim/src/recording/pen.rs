@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use memshim_recorder::process::ProcessKey;
-use memshim_trace::event::Event;
+use memshim_trace::event::{Event, Note};
 use memshim_trace::ring::{Lane, Wrote};
 
 use super::Process;
@@ -51,7 +51,7 @@ impl<'a> Pen<'a> {
             if self.lane.write(stamp, event) {
                 return true;
             }
-            if !make_room(self.process, self.lane) {
+            if !make_room(self.process, self.lane, stamp) {
                 return false;
             }
         }
@@ -60,7 +60,7 @@ impl<'a> Pen<'a> {
 
 #[cold]
 #[inline(never)]
-fn make_room(process: &'static Process, lane: &mut Lane<'static>) -> bool {
+fn make_room(process: &'static Process, lane: &mut Lane<'static>, stamp: u64) -> bool {
     let control = &process.run.control;
     // Having given up once, do not wait again until the recorder has shown life.
     if process.gave_up_at.load(Relaxed) == control.heartbeat() {
@@ -74,6 +74,10 @@ fn make_room(process: &'static Process, lane: &mut Lane<'static>) -> bool {
             control.wake_recorder();
         }
         if wrote != Wrote::Everything {
+            // Here it costs nothing for each event, and comes oftener the more the heap is used.
+            if let Some(heap) = process.heap_books.read_if_due() {
+                lane.write(stamp, Event::Note(Note::Heap(heap)));
+            }
             return true;
         }
         if !wait.get_or_insert_with(Wait::new).goes_on(heartbeat, control.recorder()) {

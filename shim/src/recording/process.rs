@@ -13,12 +13,14 @@ use memshim_recorder::spool::RingFile;
 use memshim_trace::ring::clock::Clock;
 use rustix::mm::Advice;
 
+use super::heap_books::HeapBooks;
 use super::seats::Seats;
 use crate::context::Table;
 use crate::context::native::Native;
 use crate::context::steps::Steps;
 use crate::context::torch::backward::Graph;
 use crate::context::torch::modules::Models;
+use crate::hooks::pymalloc::Samples;
 use crate::run::Run;
 
 pub struct Process {
@@ -32,6 +34,10 @@ pub struct Process {
     pub models: Mutex<Models>,
     pub steps: Steps,
     pub native: Native,
+    pub samples: Samples,
+    /// Python has been asked to make a call, and has not made it yet.
+    pub look_is_pending: AtomicBool,
+    pub(super) heap_books: HeapBooks,
     pub cuda: crate::hooks::CudaState,
     /// A bit for each that has been recorded.
     pub(super) blind_spots: AtomicU32,
@@ -81,6 +87,9 @@ impl Process {
             models: Mutex::default(),
             steps: Steps::default(),
             native: Native::new(),
+            samples: Samples::default(),
+            look_is_pending: AtomicBool::new(false),
+            heap_books: HeapBooks::default(),
             cuda: Default::default(),
             blind_spots: AtomicU32::new(0),
             gave_up_at: AtomicU64::new(Self::NEVER_GAVE_UP),

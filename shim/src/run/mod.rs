@@ -12,7 +12,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 use std::time::{Duration, Instant};
 
-use memshim_recorder::process::own_peak_rss_bytes;
+use memshim_recorder::process::{full_sample, own_peak_rss_bytes};
 use memshim_recorder::spool::{Control, Exit, Identity, RingFile, Spool};
 use memshim_trace::event::BlindSpot;
 use memshim_trace::pool::PoolKind;
@@ -37,6 +37,8 @@ pub struct Run {
     heap_is_bypassed: bool,
     /// `MEMSHIM_NATIVE`.
     pub native_everywhere: bool,
+    /// `MEMSHIM_HOLDERS`.
+    pub looks_for_holders: bool,
 }
 
 static BEGUN: AtomicBool = AtomicBool::new(false);
@@ -62,6 +64,7 @@ pub fn begin(cause: Option<PoolKind>) -> Option<&'static Process> {
     let (run, file) = start::start()?;
     Python::attach();
     native::look_up();
+    recording::look_up_heap_books();
     Process::may_try();
     let run = RUN.get_or_init(|| run);
     match file {
@@ -114,6 +117,7 @@ pub fn on_exit(code: c_int) {
         code: code as u8,
         stamp: process.clock.stamp(),
         peak_rss_bytes: own_peak_rss_bytes(),
+        sample: process.file.identity.is_fork.then(|| full_sample("self")).flatten(),
         leaves_children: rustix::process::waitid(WaitId::All, peek).is_ok(),
     });
     control.wake_recorder();
@@ -157,6 +161,8 @@ impl Run {
     /// Makes this process's ring.
     fn join(&'static self) -> Option<&'static Process> {
         let identity = start::identify(&self.control, self.identity.clone());
+        let identity = identity
+            .map(|identity| Identity { is_fork: identity.key != self.identity.key, ..identity });
         match identity.and_then(|identity| RingFile::create(&self.spool, &self.control, identity)) {
             Ok(file) => Some(self.enter(file)),
             Err(error) => {

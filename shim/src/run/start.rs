@@ -146,13 +146,25 @@ fn describe(spool: Spool, control: Control) -> io::Result<Run> {
         loaded: SystemTime::now(),
         folder: std::env::current_dir().unwrap_or_default().into_os_string().into_vec(),
         arguments: arguments.map(<[u8]>::to_vec).collect(),
+        is_fork: false,
+        rank: ["RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID"]
+            .into_iter()
+            .find_map(|name| std::str::from_utf8(environment::get(name)?).ok()?.parse().ok()),
     };
     let identity = identify(&control, program)?;
     let is_root = identity.key == control.manifest.root;
+    let holders = environment::choice("MEMSHIM_HOLDERS", [("0", false), ("1", true)], is_root);
     let native = environment::choice("MEMSHIM_NATIVE", [("0", false), ("1", true)], is_root);
     let (native_everywhere, heap_is_bypassed) =
         (native == Some(true), crate::hooks::heap_is_bypassed());
-    Ok(Run { control, spool, identity, heap_is_bypassed, native_everywhere })
+    Ok(Run {
+        control,
+        spool,
+        identity,
+        heap_is_bypassed,
+        native_everywhere,
+        looks_for_holders: holders != Some(false),
+    })
 }
 
 /// `program`, as running in this process from now on.

@@ -101,6 +101,15 @@ impl Blocks {
         Some(block)
     }
 
+    pub fn get(&self, kind: PoolKind, address: u64) -> Option<Block> {
+        let table = &self.tables[kind as usize];
+        let newest =
+            table.newest.get(slot_of(address)).copied().flatten().filter(|(at, _)| *at == address);
+        newest
+            .map(|(_, block)| block)
+            .or_else(|| table.young.get(&address).or_else(|| table.old.get(&address)).copied())
+    }
+
     /// Removes one block that has bytes in `start..end`.
     pub fn remove_overlapping(
         &mut self,

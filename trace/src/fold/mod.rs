@@ -8,26 +8,34 @@
 mod blocks;
 mod devices;
 mod ledger;
+mod looks;
 mod teller;
 mod ticks;
+mod tree;
 
 pub use blocks::{Block, BlockChange, Blocks};
 use devices::Devices;
 use ledger::Ledger;
+use looks::Looks;
 use teller::Teller;
 use ticks::Ticks;
+use tree::Tree;
 
 use crate::Map;
-use crate::context::{Context, ContextId, Label, MAX_CONTEXTS};
+use crate::context::{Context, ContextId, MAX_CONTEXTS};
 use crate::event::{Event, Note, ThreadToken};
 use crate::gpu::GpuRecord;
-use crate::pool::{Pool, PoolKind};
+use crate::holder::{Collected, Reach};
+use crate::pool::{Amount, Pool, PoolKind};
 use crate::record::{Interval, Mark, ProgramId, Record};
+use crate::resident::Resident;
 use crate::steps::Signal;
 use crate::story::{Entry, Form};
 
 /// An interval lasts a thousandth of the program's age, and at least this long.
 const SHORTEST_INTERVAL_NS: u64 = 2_000_000;
+
+const LEAST_COLLECTED_BYTES: u64 = 64 << 10;
 
 pub struct Fold {
     program: ProgramId,
@@ -37,8 +45,10 @@ pub struct Fold {
     devices: Devices,
     teller: Teller,
     ticks: Ticks,
-    /// By context, less one: its parent, and whether it is labelled as backing.
-    tree: Vec<(ContextId, bool)>,
+    looks: Looks,
+    tree: Tree,
+    /// What Python's collector has freed in the open interval.
+    collected: Map<(Pool, ContextId), Amount>,
     /// What each thread's latest lift took.
     lifted: Map<ThreadToken, Vec<(u64, Block)>>,
     /// The start of the open interval, and when it is due to close.
@@ -60,7 +70,9 @@ impl Fold {
             devices: Devices::default(),
             teller: Teller::default(),
             ticks: Ticks::default(),
-            tree: Vec::new(),
+            looks: Looks::default(),
+            tree: Tree::default(),
+            collected: Map::default(),
             lifted: Map::default(),
             open: None,
             now_ns: started_ns,
@@ -82,9 +94,10 @@ impl Fold {
         for (device, gpu) in &program.gpus {
             fold.devices.inherit_peak(*device, gpu.peak);
         }
-        fold.tree = program.contexts().iter().map(branch).collect();
+        program.names().iter().for_each(|name| fold.tree.add_name(name));
+        program.contexts().iter().for_each(|context| fold.tree.add(*context));
         fold.teller = Teller::resume(&program.story);
-        fold.ticks = Ticks::resume(&program.ticks, |context| fold.node(context).0);
+        fold.ticks = Ticks::resume(&program.ticks, |context| fold.tree.node(context).parent);
         // Segments come before the tensors that lie in them.
         for (address, block) in blocks.iter() {
             fold.ledger(block.pool).inherit(block.context, block.size);
@@ -124,18 +137,28 @@ impl Fold {
                 self.apply_rare(Event::TensorRelease { kind, address, by: ContextId::ROOT })
             }
             Event::Tensor { pool, address, size, context, shape } => {
-                let context = self.known(context);
+                let context = self.tree.known(context);
                 self.teller.made(&mut self.blocks, address, Form { pool, size, context, shape });
                 self.allocate(address, Block { size, context, pool });
             }
             Event::TensorRelease { kind, address, by } => {
-                let by = self.known(by);
+                let by = self.tree.known(by);
                 self.teller.freed(&mut self.blocks, address, by);
                 self.release(kind, address);
             }
+            Event::Collected { kind, address } => {
+                let block = self
+                    .blocks
+                    .get(kind, address)
+                    .filter(|block| self.tree.node(block.context).is_pythons());
+                if let Some(Block { size, context, pool }) = block {
+                    *self.collected.entry((pool, context)).or_default() += Amount::block(size);
+                }
+            }
+            Event::Held { address, path, used_bytes } => self.held(address, path, used_bytes),
             Event::Input { address, bytes } => self.teller.input(&self.blocks, address, bytes),
-            Event::Call(context) => self.teller.tell(Entry::Call(self.known(context))),
-            Event::Return(context) => self.teller.tell(Entry::Return(self.known(context))),
+            Event::Call(context) => self.teller.tell(Entry::Call(self.tree.known(context))),
+            Event::Return(context) => self.teller.tell(Entry::Return(self.tree.known(context))),
             Event::Lift { kind, address, thread } => {
                 let lifted = self.lifted.entry(thread).or_default();
                 lifted.clear();
@@ -158,9 +181,12 @@ impl Fold {
                     self.allocate(address, Block { size, context, pool });
                 }
             }
-            Event::Name(name) => self.names.push(name.to_vec()),
+            Event::Name(name) => {
+                self.tree.add_name(name);
+                self.names.push(name.to_vec());
+            }
             Event::Context(context) => {
-                self.tree.push(branch(&context));
+                self.tree.add(context);
                 self.contexts.push(context);
             }
             Event::Tick(signal) => self.tick(signal),
@@ -174,10 +200,22 @@ impl Fold {
             }
             Event::Note(Note::Blind(spot)) => self.records.push(Record::Blind(self.program, spot)),
             Event::Note(Note::Module(module, fact)) => {
-                self.records.push(Record::Module(self.program, self.known(module), fact))
+                self.records.push(Record::Module(self.program, self.tree.known(module), fact))
             }
             Event::Note(Note::Weight { address, weight }) => {
                 self.teller.weight(&self.blocks, address, weight)
+            }
+            Event::Note(Note::LookEnds { is_far, took_ns }) => {
+                self.close(None);
+                let look = self.looks.end(
+                    if is_far { Reach::Far } else { Reach::Near },
+                    took_ns,
+                    self.now_ns,
+                );
+                self.records.push(Record::Look(self.program, look));
+            }
+            Event::Note(Note::Heap(heap)) => {
+                self.records.push(Record::Resident(self.program, Resident::Heap(self.now_ns, heap)))
             }
             Event::Note(Note::Gpu(identity)) => self.note_gpu(GpuRecord::Identity(identity)),
             Event::Note(Note::Retry { request, withdraws }) => {
@@ -197,7 +235,7 @@ impl Fold {
     fn tick(&mut self, signal: Signal) {
         let signal = match signal {
             Signal::Loop(context) => {
-                self.ticks.name_loop(self.node(context).0, self.known(context))
+                self.ticks.name_loop(self.tree.node(context).parent, self.tree.known(context))
             }
             other => other,
         };
@@ -210,14 +248,18 @@ impl Fold {
         }
     }
 
-    /// The root in place of a context that was never defined.
-    fn known(&self, context: ContextId) -> ContextId {
-        if context.0 as usize <= self.tree.len() { context } else { ContextId::ROOT }
+    /// A tensor's data is a block of the heap too, and counts as the tensor.
+    fn held(&mut self, address: u64, path: ContextId, used_bytes: u64) {
+        use PoolKind::*;
+        let kinds = [CpuTensors, CudaTensors, MappedTensors, Heap, Python];
+        if let Some(block) = kinds.into_iter().find_map(|kind| self.blocks.get(kind, address)) {
+            self.looks.find(address, block, self.tree.known(path), used_bytes);
+        }
     }
 
-    #[inline]
-    fn node(&self, context: ContextId) -> (ContextId, bool) {
-        self.tree.get((context.0 as usize).wrapping_sub(1)).copied().unwrap_or_default()
+    /// How far the job should look for holders now, if at all, and for how many nanoseconds.
+    pub fn take_wish(&mut self) -> Option<(Reach, u64)> {
+        self.looks.take_wish(self.now_ns, self.now_ns - self.started_ns)
     }
 
     fn note_gpu(&mut self, record: GpuRecord) {
@@ -307,7 +349,7 @@ impl Fold {
     #[inline(always)]
     fn count_on_device(&mut self, address: u64, block: Block, added: bool) {
         if block.pool.device.is_some() {
-            let (_, is_segment) = self.node(block.context);
+            let is_segment = self.tree.node(block.context).is_backing;
             self.devices.count(address, block, is_segment, added, self.now_ns);
         }
     }
@@ -350,6 +392,19 @@ impl Fold {
     fn close(&mut self, mark: Option<Mark>) {
         let start_ns = self.open.take().map_or(self.now_ns, |(start_ns, _)| start_ns);
         let pools: Vec<_> = self.ledgers.iter_mut().filter_map(Ledger::close).collect();
+        for change in &pools {
+            self.looks.watch(change, |context| self.tree.node(context).is_pythons());
+        }
+        let collected =
+            self.collected.drain().filter(|(_, amount)| amount.bytes >= LEAST_COLLECTED_BYTES);
+        let rows: Vec<_> =
+            collected.map(|((pool, context), amount)| (pool, context, amount)).collect();
+        if !rows.is_empty() {
+            self.records.push(Record::Collected(
+                self.program,
+                Collected { start_ns, end_ns: self.now_ns, rows },
+            ));
+        }
         let ticks = self.ticks.close();
         let chapter = self.teller.close(self.now_ns);
         self.records.extend(chapter.map(|chapter| Record::Story(self.program, chapter)));
@@ -358,8 +413,4 @@ impl Fold {
             self.records.push(Record::Interval(self.program, interval));
         }
     }
-}
-
-fn branch(context: &Context) -> (ContextId, bool) {
-    (context.parent, context.label == Label::Backing)
 }

@@ -19,8 +19,10 @@ use crate::event::BlindSpot;
 use crate::file::frames::Stop;
 use crate::file::{OpenError, Reader};
 use crate::gpu::GpuRecord;
+use crate::holder::{Collected, Look};
 use crate::pool::{Amount, Pool, PoolKind};
 use crate::record::{self, Ending, Finish, Interval, Mark, ProgramId, Record};
+use crate::resident::{Copied, Heap, Machine, Resident, Sample};
 use crate::steps::{Signal, Tally};
 
 #[derive(Default)]
@@ -28,6 +30,8 @@ pub struct Trace {
     pub run: Option<record::Run>,
     /// In order of [`ProgramId`], so the root comes first.
     pub programs: Vec<Program>,
+    /// In order of time, as are a program's samples.
+    pub machine: Vec<Machine>,
     pub untraced_processes: u64,
     pub skipped_records: u64,
     pub state: State,
@@ -105,6 +109,33 @@ impl Trace {
                 program.check([module])?;
                 program.modules.entry(module).or_default().learn(fact);
             }
+            Record::Look(id, look) => {
+                let program = self.program(id)?;
+                program.check(look.rows.iter().map(|row| row.context))?;
+                program.check(
+                    look.rows.iter().flat_map(|row| &row.paths).map(|holding| holding.path),
+                )?;
+                program.looks.push(look);
+            }
+            Record::Collected(id, collected) => {
+                let program = self.program(id)?;
+                program.check(collected.rows.iter().map(|(_, context, _)| *context))?;
+                program.collected.push(collected);
+            }
+            Record::Resident(id, Resident::Sample(sample)) => {
+                let samples = &mut self.program(id)?.samples;
+                samples
+                    .insert(samples.partition_point(|other| other.at_ns <= sample.at_ns), sample);
+            }
+            Record::Resident(id, Resident::Heap(at_ns, heap)) => {
+                self.program(id)?.heaps.push((at_ns, heap))
+            }
+            Record::Resident(id, Resident::Copied(copied)) => {
+                self.program(copied.parent)?
+                    .check(copied.rows.iter().map(|(context, _)| *context))?;
+                self.program(id)?.copied = Some(copied);
+            }
+            Record::Machine(machine) => self.machine.push(machine),
             Record::Finished(finish) => self.state = State::Finished(finish),
         }
         Ok(())
@@ -128,6 +159,13 @@ pub struct Program {
     pub modules: BTreeMap<ContextId, Module>,
     /// Up to the end of the script.
     pub ticks: Tally,
+    pub looks: Vec<Look>,
+    pub collected: Vec<Collected>,
+    pub samples: Vec<Sample>,
+    /// Each with its time.
+    pub heaps: Vec<(u64, Heap)>,
+    /// The latest.
+    pub copied: Option<Copied>,
     pub last_event_ns: u64,
     pub script_end_ns: Option<u64>,
     pub ending: Option<Ending>,

@@ -26,6 +26,8 @@ const CALL: u8 = 15;
 const RETURN: u8 = 16;
 const TICK: u8 = 17;
 const SCRIPT_END: u8 = 18;
+const COLLECTED: u8 = 19;
+const HELD: u8 = 20;
 
 const MAX_NOTE_BYTES: usize = 256;
 
@@ -104,6 +106,10 @@ pub fn encode<R>(stamp: u64, event: Event<'_>, put: impl FnOnce(&[u64]) -> R) ->
         }
         Event::TensorRelease { kind, address, by } => {
             put(&[head(TENSOR_RELEASE), address, pair(kind as u32, by.0)])
+        }
+        Event::Collected { kind, address } => put(&[head(COLLECTED), address, kind as u64]),
+        Event::Held { address, path, used_bytes } => {
+            put(&[head(HELD), address, path.0.into(), used_bytes])
         }
         Event::Input { address, bytes } => put(&[head(INPUT), address, bytes]),
         Event::Call(context) => put(&[head(CALL), context.0.into()]),
@@ -201,6 +207,10 @@ fn decode_rare(tag: u8, body: &[u64]) -> Option<(Event<'_>, usize)> {
             let (pool, by) = halves(packed);
             (Event::TensorRelease { kind: kind(pool.into())?, address, by: ContextId(by) }, 3)
         }
+        (COLLECTED, &[address, pool, ..]) => (Event::Collected { kind: kind(pool)?, address }, 3),
+        (HELD, &[address, path, used_bytes, ..]) => {
+            (Event::Held { address, path: ContextId(path as u32), used_bytes }, 4)
+        }
         (INPUT, &[address, bytes, ..]) => (Event::Input { address, bytes }, 3),
         (CALL, &[context, ..]) => (Event::Call(ContextId(context as u32)), 2),
         (RETURN, &[context, ..]) => (Event::Return(ContextId(context as u32)), 2),
@@ -260,6 +270,8 @@ mod tests {
             Event::Tensor { pool: gpu, address, size: 512, context, shape: largest },
             Event::TensorRelease { kind: PoolKind::CudaTensors, address, by: context },
             Event::Input { address, bytes: 7 },
+            Event::Collected { kind: PoolKind::Python, address },
+            Event::Held { address, path: context, used_bytes: 8 },
             Event::Call(context),
             Event::Return(context),
             Event::Tick(Signal::Loader),

@@ -90,7 +90,9 @@ fn own_levels<'a>(
     point.pools.iter().flat_map(move |change| {
         let has_inner =
             change.pool.inner().is_some_and(|inner| sites.program.pools.contains_key(&inner));
-        let has_twin = has_inner || change.pool.kind == PoolKind::Pinned;
+        let has_objects =
+            change.pool == Pool::MMAP && sites.program.pools.contains_key(&Pool::PYTHON);
+        let has_twin = has_inner || has_objects || change.pool.kind == PoolKind::Pinned;
         change.levels.iter().filter_map(move |level| {
             let origin = sites.origin(level.context);
             (!(origin.importing || origin.backing && has_twin)).then_some((
@@ -203,7 +205,7 @@ impl Series {
         self.changes.partition_point(|change| change.point < point)
     }
 
-    fn live_before(&self, point: usize) -> Amount {
+    pub fn live_before(&self, point: usize) -> Amount {
         self.changes[..self.changes_before(point)].last().map_or(Amount::ZERO, |change| change.live)
     }
 
@@ -222,8 +224,8 @@ impl Series {
         })
     }
 
-    /// The context of this series that gained most over `points`.
-    pub fn most_grown_context(&self, sites: &Sites<'_>, points: Range<usize>) -> ContextId {
+    /// The contexts of this series that gained over `points`, most first.
+    pub fn grown(&self, sites: &Sites<'_>, points: Range<usize>) -> Vec<ContextId> {
         let levels = sites.program.history.points()[points]
             .iter()
             .flat_map(|point| own_levels(sites, point));
@@ -233,15 +235,15 @@ impl Series {
         {
             ends.entry(level.context).or_insert((level.opening, level.live)).1 = level.live;
         }
+        let mut gains: Vec<_> =
+            ends.into_iter().map(|(context, (first, last))| (context, last - first)).collect();
+        gains.retain(|(_, gain)| gain.bytes > 0);
         // Blocks are sampled by their bytes, so the stack with most samples has most of the bytes.
-        let most = ends.into_iter().max_by_key(|(context, (first, last))| {
-            let gain = *last - *first;
-            (
-                Some(gain.blocks)
-                    .filter(|samples| sites.origin(*context).is_sampled && *samples > 1),
-                gain,
-            )
+        gains.sort_by_key(|(context, gain)| {
+            let samples = Some(gain.blocks)
+                .filter(|samples| sites.origin(*context).is_sampled && *samples > 1);
+            std::cmp::Reverse((samples, *gain))
         });
-        most.map_or(ContextId::ROOT, |(context, _)| context)
+        gains.into_iter().map(|(context, _)| context).collect()
     }
 }

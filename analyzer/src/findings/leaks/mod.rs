@@ -5,20 +5,32 @@
 //! the job's loop: by step where there are steps, and by time after the last of them.
 
 mod floors;
-mod steady;
+pub mod holder;
+mod sawtooth;
+pub mod steady;
+
+use std::ops::Range;
 
 use floors::{Axis, Series};
-use memshim_trace::model::Point;
+use holder::Holder;
+use memshim_trace::context::ContextId;
 use memshim_trace::pool::{Amount, Pool, PoolKind};
 use memshim_trace::record::How;
 use memshim_trace::steps::Signal;
 
+pub use self::sawtooth::Recurring;
 use super::pools::is_estimated;
+use super::resident::limits::Outlook;
 use super::sites::{Place, Sites};
 
 /// Growth below both of these is a trifle.
 const LEAST_BYTES: u64 = 256 << 10;
 const LEAST_TENSORS: u64 = 100;
+
+/// Python's objects are sampled. With fewer samples a line has only chance to show, and with less
+/// than the second figure it is a trifle.
+const LEAST_SAMPLES: u64 = 4;
+const LEAST_PYTHON_BYTES: u64 = 1 << 20;
 
 /// Within one pass through a model, its activations pile up as steadily as a leak.
 const LEAST_PASSES: u64 = 4;
@@ -50,8 +62,16 @@ pub struct Leak {
     pub floor: Vec<(f64, u64)>,
     /// The floor rose this many times between the first and the last entry of `floor`.
     pub rises: usize,
+    /// When the growth that was judged ends.
+    pub until_ns: u64,
     /// Events were lost, and a lost release looks like growth.
+    pub is_doubtful: bool,
+    /// That, or more than a hundredth of it is Python's objects, which are sampled.
     pub estimated: bool,
+    pub holder: Option<Holder>,
+    /// The slower lines that leak through the same holder.
+    pub others: Vec<Leak>,
+    pub outlook: Option<Outlook>,
 }
 
 #[derive(Clone, Copy)]
@@ -61,14 +81,14 @@ pub struct PerStep {
 }
 
 /// `run_ns` is the length of the whole run.
-pub fn find(sites: &Sites<'_>, run_ns: u64) -> (Judged, Vec<Leak>) {
+pub fn find(sites: &Sites<'_>, run_ns: u64) -> (Judged, Vec<Leak>, Vec<Recurring>) {
     let (program, points) = (sites.program, floors::points(sites, u64::MAX));
     let ended_well = program.ending.is_some_and(|ending| ending.how == How::Exit(0));
     // A compiler or another tool that the job calls builds up its data and exits. That is no loop.
     let lived_ns = program.last_event_ns.saturating_sub(program.identity.started_ns);
     let has_tensors = program.pools.keys().any(|pool| pool.kind.holds_tensors());
     if ended_well && !has_tensors && lived_ns < run_ns / 2 {
-        return (Judged::TooShort, Vec::new());
+        return (Judged::TooShort, Vec::new(), Vec::new());
     }
     let by_step = floors::by_step(sites, points);
     let has_optimizer = program.ticks.ticks(Signal::Optimizer) > 0;
@@ -80,7 +100,35 @@ pub fn find(sites: &Sites<'_>, run_ns: u64) -> (Judged, Vec<Leak>) {
         (Some(axis), _) if !has_optimizer => Judged::Seconds(axis.length()),
         _ => Judged::TooShort,
     };
-    (judged, search(sites, points, &axes, ended_well))
+    let all = floors::of(sites, points);
+    let leaks = search(sites, &all, &axes, ended_well);
+    let recurring =
+        all.iter().filter_map(|site| sawtooth::find(sites, &telling_parts(site).0, axes.first()?));
+    let recurring =
+        recurring.filter(|found| leaks.iter().all(|leak| !leak.has_line(&found.place))).collect();
+    (judged, leaks, recurring)
+}
+
+/// The pool and the context of the line that gained most in a stretch of time, and how much.
+pub fn most_gained(sites: &Sites<'_>, time: Range<u64>) -> Option<(Pool, ContextId, u64)> {
+    let points = floors::points(sites, time.end);
+    let first = points.partition_point(|point| point.end_ns < time.start);
+    let gain =
+        |series: &Series| (series.live_before(points.len()) - series.live_before(first)).bytes;
+    let on_host = floors::of(sites, points)
+        .into_iter()
+        .flatten()
+        .filter(|series| series.pool.device.is_none());
+    let series = on_host
+        .filter(|series| gain(series) >= 1 << 20)
+        .max_by_key(|series| (series.pool != Pool::MMAP, gain(series)))?;
+    Some((series.pool, *series.grown(sites, first..points.len()).first()?, gain(&series)))
+}
+
+impl Leak {
+    pub fn has_line(&self, place: &Place) -> bool {
+        std::iter::once(self).chain(&self.others).any(|leak| leak.place.line() == place.line())
+    }
 }
 
 /// The leaks as they stood when a request for `pool` failed.
@@ -90,27 +138,41 @@ pub fn before_failure(sites: &Sites<'_>, pool: Pool, at_ns: u64) -> Vec<Leak> {
         .into_iter()
         .chain(floors::by_allocation(points, pool))
         .collect();
-    search(sites, points, &axes, false)
+    search(sites, &floors::of(sites, points), &axes, false)
 }
 
-fn search(sites: &Sites<'_>, points: &[Point], axes: &[Axis], ended_well: bool) -> Vec<Leak> {
-    let judge_site = |site: Vec<Series>| {
-        // Mapped is not resident, so mappings speak only where nothing else of the site grows.
-        let (mapped, resident): (Vec<_>, Vec<_>) =
-            site.iter().partition(|series| series.pool.kind == PoolKind::Mmap);
+/// Mapped is not resident, so mappings come second: they speak only where nothing else grows.
+fn telling_parts(site: &[Series]) -> (Vec<&Series>, Vec<&Series>) {
+    let parts = site
+        .iter()
+        .filter(|series| series.pool != Pool::PYTHON || series.most.blocks >= LEAST_SAMPLES);
+    parts.partition(|series| series.pool.kind != PoolKind::Mmap)
+}
+
+/// Fastest first. Lines that leak through one holder are one leak.
+fn search(sites: &Sites<'_>, all: &[Vec<Series>], axes: &[Axis], ended_well: bool) -> Vec<Leak> {
+    let judge_site = |site: &Vec<Series>| {
+        let (resident, mapped) = telling_parts(site);
         let mut tries = [&resident, &mapped]
             .into_iter()
             .flat_map(|parts| axes.iter().map(move |axis| (parts, axis)));
         tries.find_map(|(parts, axis)| judge(sites, parts, axis, ended_well))
     };
-    floors::of(sites, points).into_iter().filter_map(judge_site).collect()
+    let mut lines: Vec<_> = all.iter().filter_map(judge_site).collect();
+    lines.sort_by(|a, b| b.bytes_per_second.total_cmp(&a.bytes_per_second));
+    let mut leaks = Vec::<Leak>::new();
+    for line in lines {
+        let cause = |leak: &Leak| leak.holder.as_ref().map(|holder| holder.cause);
+        match leaks.iter_mut().find(|leak| cause(&line).is_some() && cause(leak) == cause(&line)) {
+            Some(leak) => leak.others.push(line),
+            None => leaks.push(line),
+        }
+    }
+    leaks
 }
 
-fn judge(sites: &Sites<'_>, parts: &[&Series], axis: &Axis, ended_well: bool) -> Option<Leak> {
-    let most: Amount = parts.iter().map(|series| series.most).sum();
-    if most.bytes < LEAST_BYTES && most.blocks < LEAST_TENSORS {
-        return None;
-    }
+/// For each sample, the floor of all `parts` in bytes, and in tensors.
+fn sums(parts: &[&Series], axis: &Axis) -> (Vec<u64>, Vec<u64>) {
     let mut bytes = vec![0u64; axis.samples.len()];
     let mut tensors = bytes.clone();
     for series in parts {
@@ -121,12 +183,23 @@ fn judge(sites: &Sites<'_>, parts: &[&Series], axis: &Axis, ended_well: bool) ->
             }
         }
     }
+    (bytes, tensors)
+}
+
+fn judge(sites: &Sites<'_>, parts: &[&Series], axis: &Axis, ended_well: bool) -> Option<Leak> {
+    let most: Amount = parts.iter().map(|series| series.most).sum();
+    if most.bytes < LEAST_BYTES && most.blocks < LEAST_TENSORS {
+        return None;
+    }
+    let is_sampled = parts.iter().max_by_key(|series| series.most.bytes)?.pool == Pool::PYTHON;
+    let least_bytes = if is_sampled { LEAST_PYTHON_BYTES } else { LEAST_BYTES };
+    let (bytes, tensors) = sums(parts, axis);
     let progress: Vec<_> = axis.samples.iter().map(|sample| sample.progress).collect();
     let growth = steady::growth(&progress, &bytes, !axis.counts_steps)?;
     let (kept_bytes, kept_tensors) =
         (steady::kept(&bytes[..=growth.end]), steady::kept(&tensors[..=growth.end]));
     let gain = |kept: &[u64], from: usize, to: usize| kept[to] - kept[from];
-    let is_trifle = gain(&kept_bytes, growth.from, growth.end) < LEAST_BYTES
+    let is_trifle = gain(&kept_bytes, growth.from, growth.end) < least_bytes
         && gain(&kept_tensors, growth.from, growth.end) < LEAST_TENSORS;
     // A job that ended well gets more benefit of the doubt for what it collected near its end.
     let least_share = if ended_well { 0.25 } else { 0.02 };
@@ -146,7 +219,8 @@ fn judge(sites: &Sites<'_>, parts: &[&Series], axis: &Axis, ended_well: bool) ->
     held.sort_by_key(|(series, amount)| {
         std::cmp::Reverse(*amount - series.live_after(first_point))
     });
-    let context = held.first()?.0.most_grown_context(sites, first_point + 1..last_point + 1);
+    let grown = |series: &Series| series.grown(sites, first_point + 1..last_point + 1);
+    let context = grown(held.first()?.0).first().copied().unwrap_or_default();
     let span =
         &sites.program.history.points()[axis.samples[growth.start].points.start..=last_point];
     let passes =
@@ -156,6 +230,23 @@ fn judge(sites: &Sites<'_>, parts: &[&Series], axis: &Axis, ended_well: bool) ->
     {
         return None;
     }
+    let until_ns = span.last()?.end_ns;
+    // A tensor is the surest to be found. Its line's other blocks mostly go where it goes.
+    let mut by_promise: Vec<_> = held.iter().map(|(series, _)| *series).collect();
+    let has_grown = |series: &Series| {
+        (series.live_after(last_point) - series.live_after(first_point)).blocks > 2
+    };
+    by_promise.retain(|series| series.pool == held[0].0.pool || has_grown(series));
+    by_promise.sort_by_key(|series| !series.pool.kind.holds_tensors());
+    let holder =
+        by_promise.iter().find_map(|series| holder::of(sites.program, series.pool, &grown(series)));
+    held.iter_mut()
+        .filter(|(series, _)| series.pool == Pool::PYTHON)
+        .for_each(|(_, amount)| amount.blocks = 0);
+    let amount: Amount = held.iter().map(|(_, amount)| *amount).sum();
+    let is_doubtful = held
+        .iter()
+        .any(|(series, _)| series.pool != Pool::PYTHON && is_estimated(sites.program, series.pool));
     let x = |index: usize| {
         if axis.counts_steps { progress[index] } else { axis.samples[index].seconds }
     };
@@ -163,7 +254,7 @@ fn judge(sites: &Sites<'_>, parts: &[&Series], axis: &Axis, ended_well: bool) ->
         pid: sites.program.identity.pid,
         pool: held.first()?.0.pool,
         place: sites.place_of_sample(context),
-        amount: held.iter().map(|(_, amount)| *amount).sum(),
+        amount,
         tensors: held
             .iter()
             .filter(|(series, _)| series.pool.kind.holds_tensors())
@@ -177,7 +268,15 @@ fn judge(sites: &Sites<'_>, parts: &[&Series], axis: &Axis, ended_well: bool) ->
             .then(|| PerStep { bytes: byte_gain / steps, tensors: tensor_gain / steps }),
         floor: (growth.start..=growth.end).map(|index| (x(index), kept_bytes[index])).collect(),
         rises: kept_bytes[growth.start..].windows(2).filter(|pair| pair[1] > pair[0]).count(),
-        estimated: held.iter().any(|(series, _)| is_estimated(sites.program, series.pool)),
+        is_doubtful,
+        estimated: is_doubtful
+            || held.iter().any(|(series, part)| {
+                series.pool == Pool::PYTHON && part.bytes > amount.bytes / 100
+            }),
+        until_ns,
+        holder,
+        others: Vec::new(),
+        outlook: None,
         parts: held.into_iter().map(|(series, amount)| (series.pool, amount)).collect(),
     })
 }

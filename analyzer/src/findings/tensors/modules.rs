@@ -103,10 +103,9 @@ pub fn of(subject: &Subject<'_>) -> Vec<Module> {
                 {
                     return None;
                 }
+                _ if tensor.form.shape.is_none() => return None,
                 Some(Phase::Forward) => &mut kept,
-                Some(Phase::Backward) if tensor.born_in_node && tensor.form.shape.is_some() => {
-                    &mut gradients
-                }
+                Some(Phase::Backward) if tensor.born_in_node => &mut gradients,
                 _ => return None,
             };
             let own = &mut gauge.own[*indices.get(&work.module?)?];

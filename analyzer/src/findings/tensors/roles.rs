@@ -75,6 +75,10 @@ pub fn of(
         Some(Phase::Optimizer) if work.is_optimizers => {
             (last.optimizer_steps > born.optimizer_steps).then_some(Role::OptimizerState)
         }
+        // cuBLAS takes its workspace in the first forward pass, and keeps it.
+        Some(Phase::Forward) if tensor.form.shape.is_none() => {
+            freed_in_backward.then_some(Role::Activation)
+        }
         Some(Phase::Forward) => (waited_for_backward || !is_brief).then_some(Role::Activation),
         _ => (waited_for_backward && (tensor.is_input || freed_in_backward))
             .then_some(Role::Activation),

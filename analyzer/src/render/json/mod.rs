@@ -1,5 +1,6 @@
 //! Findings as JSON. docs/reference.md lists the fields; they are only ever added to.
 
+mod causes;
 pub mod tensors;
 
 use memshim_trace::model::State;
@@ -7,8 +8,9 @@ use memshim_trace::record::How;
 use serde_json::{Value, json};
 
 use super::units::seconds;
-use super::{gpu_words, tensor_words, words};
+use super::{cause_words, gpu_words, tensor_words, words};
 use crate::findings::gpus::{GpuBooks, Split};
+use crate::findings::resident::tree::{Member, Total};
 use crate::findings::{
     Cause, Contents, Frame, Leak, OutOfMemory, Outcome, Phase, Place, PoolSummary, Process,
     Retries, Row, Summary, Warnings,
@@ -36,7 +38,7 @@ pub fn summary(summary: &Summary, top: usize) -> String {
                 "pool": pool.pool.kind.name(),
                 "device": pool.pool.device,
                 "bytes": row.amount.bytes,
-                "blocks": row.amount.blocks,
+                "blocks": words::blocks(pool.pool, row.amount.blocks),
             });
             with_place(figures, &row.place)
         };
@@ -63,7 +65,9 @@ pub fn summary(summary: &Summary, top: usize) -> String {
         "peak": rows(|pool| &pool.peak),
         "live": rows(|pool| &pool.live),
         "leaks": summary.leaks.iter().take(top).map(leak).collect::<Vec<_>>(),
-        "diagnoses": summary.out_of_memory.iter().flat_map(|error| diagnoses(error, top)).collect::<Vec<_>>(),
+        "diagnoses": summary.out_of_memory.iter().flat_map(|error| diagnoses(error, top)).chain(causes::diagnoses(summary)).collect::<Vec<_>>(),
+        "recurring": summary.recurring.iter().take(top).map(causes::recurring).collect::<Vec<_>>(),
+        "kill": summary.kill.as_ref().map(causes::kill),
         "retries": summary.retries.iter().take(top).map(retries).collect::<Vec<_>>(),
     });
     format!("{document:#}\n")
@@ -95,6 +99,15 @@ pub fn gpus(gpus: &[GpuBooks], warnings: &Warnings) -> String {
         row
     };
     table(gpus.iter().map(row).collect(), warnings)
+}
+
+pub fn procs(members: &[&Member], peak: Option<Total>, warnings: &Warnings) -> String {
+    let rows: Vec<_> = members.iter().map(|member| causes::member(member)).collect();
+    let total = peak.map(causes::total);
+    format!(
+        "{:#}\n",
+        json!({"schema": SCHEMA, "warnings": words::warnings(warnings), "total": total, "rows": rows})
+    )
 }
 
 pub fn table(rows: Vec<Value>, warnings: &Warnings) -> String {
@@ -162,6 +175,7 @@ fn process(process: &Process) -> Value {
         "parent": process.parent,
         "command": process.command.join(" "),
         "peak_rss_bytes": process.peak_rss_bytes,
+        "resident": process.books.as_ref().map(causes::books),
         "ended": ended,
         "exit_code": exit_code,
     })
@@ -175,7 +189,7 @@ fn pool(pid: u32, pool: &PoolSummary) -> Value {
         "pool": pool.pool.kind.name(),
         "device": pool.pool.device,
         "estimated": pool.estimated,
-        "allocations": pool.allocated.blocks,
+        "allocations": words::blocks(pool.pool, pool.allocated.blocks),
         "allocated_bytes": pool.allocated.bytes,
         "peak_bytes": pool.peak_bytes,
         "peak_seconds": seconds(pool.peak_ns),
@@ -185,7 +199,7 @@ fn pool(pid: u32, pool: &PoolSummary) -> Value {
         "peak_module": cause.and_then(|place| place.module.as_ref()),
         "peak_roles": pool.peak_tensors.as_ref().map(tensors::roles),
         "live_bytes": pool.live.total.bytes,
-        "live_blocks": pool.live.total.blocks,
+        "live_blocks": words::blocks(pool.pool, pool.live.total.blocks),
     })
 }
 
@@ -196,13 +210,16 @@ fn leak(leak: &Leak) -> Value {
         "device": leak.pool.device,
         "estimated": leak.estimated,
         "bytes": leak.amount.bytes,
-        "blocks": leak.amount.blocks,
+        "blocks": words::blocks(leak.pool, leak.amount.blocks),
         "tensors": leak.tensors,
         "bytes_per_step": leak.per_step.map(|rate| rate.bytes.round() as u64),
         "tensors_per_step": leak.per_step.map(|rate| rate.tensors),
         "bytes_per_second": leak.bytes_per_second.round() as u64,
         "site_is_sampled": leak.place.is_sampled,
-        "holder": null,
+        "holder": causes::holder(leak.holder.as_ref()),
+        "advice": cause_words::leak_advice(leak),
+        "outlook": causes::outlook(leak.outlook.as_ref()),
+        "others": leak.others.iter().map(self::leak).collect::<Vec<_>>(),
     });
     with_place(figures, &leak.place)
 }

@@ -10,7 +10,7 @@ use crate::findings::tensors::operators::Operator;
 use crate::findings::tensors::step::Call;
 use crate::findings::tensors::steps::{self, Step};
 use crate::findings::tensors::{Role, Subject};
-use crate::render::tensor_words;
+use crate::render::{tensor_words, words};
 
 fn sizes(shape: Option<Shape>) -> Value {
     json!(shape.as_ref().map(Shape::sizes))
@@ -119,7 +119,7 @@ pub fn steps(subject: &Subject<'_>, pools: &[Vec<Step>], top: usize) -> Vec<Valu
             "device": step.pool.device,
             "peak_bytes": step.peak_bytes,
             "live_bytes": step.live.bytes,
-            "live_blocks": step.live.blocks,
+            "live_blocks": words::blocks(step.pool, step.live.blocks),
         });
         row(subject, fields)
     });

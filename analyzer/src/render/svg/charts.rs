@@ -1,7 +1,8 @@
 //! Which charts there are, and their files' names.
 
-use super::{MOST_BARS, gpus, leaks, peak, segments, step, tensors, timeline};
+use super::{MOST_BARS, gpus, leaks, peak, processes, segments, step, tensors, timeline};
 use crate::findings::gpus::GpuBooks;
+use crate::findings::resident::tree::Tree;
 use crate::findings::tensors::alive::Alive;
 use crate::findings::tensors::modules::{self, Module};
 use crate::findings::tensors::operators::Operator;
@@ -54,6 +55,16 @@ impl Charts {
             self.add("segments.svg", |subject| segments::draw(error, subject))?;
         }
         self.alive(main.telling_pools().iter().find_map(|pool| pool.peak_tensors.as_ref()), rows)
+    }
+
+    pub fn processes(&mut self, tree: &Tree, pid: Option<u32>) -> anyhow::Result<()> {
+        let mut shown = tree.largest(pid, 2 * MOST_BARS);
+        shown.retain(|member| !member.samples.is_empty());
+        if shown.is_empty() {
+            Ok(())
+        } else {
+            self.add("procs.svg", |subject| processes::draw(tree, &shown, subject))
+        }
     }
 
     pub fn gpus(&mut self, books: &[GpuBooks]) -> anyhow::Result<()> {

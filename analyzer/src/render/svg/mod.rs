@@ -5,6 +5,7 @@ mod charts;
 mod gpus;
 mod leaks;
 mod peak;
+mod processes;
 mod segments;
 mod step;
 mod tensors;
@@ -168,6 +169,15 @@ fn vertical_grid(chart: &mut Chart<'_, '_>, x_name: &str) -> Drawn {
         .x_labels(8)
         .x_label_formatter(&tick)
         .draw()
+}
+
+/// The name of a time axis that runs to `end` seconds, and the seconds in its unit.
+fn time_unit(end: f64) -> (&'static str, f64) {
+    match end {
+        ..600.0 => ("time (s)", 1.0),
+        ..18_000.0 => ("time (min)", 60.0),
+        _ => ("time (h)", 3600.0),
+    }
 }
 
 /// Anchors a text at its left end, halfway up.

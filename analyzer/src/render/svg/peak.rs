@@ -40,7 +40,7 @@ fn bars(pool: &PoolSummary, rows: usize) -> Vec<Bar> {
         .take_while(|row| row.amount.bytes >= pool.peak_bytes / 500)
         .count();
     let (shown, others, others_amount) = pool.peak.split(visible);
-    let noun = if pool.pool.kind.holds_tensors() { "tensor" } else { "block" };
+    let noun = words::block(pool.pool.kind);
     let bar = |name, detail, amount: Amount, colour| Bar {
         name,
         detail,

@@ -27,11 +27,7 @@ pub fn panel(area: &Area<'_>, pool: &PoolSummary) -> Drawn {
     let ends = pool.timeline.first().zip(pool.timeline.last());
     let (start, end) =
         ends.map_or((0.0, 0.0), |(first, last)| (seconds(first.start_ns), seconds(last.end_ns)));
-    let (x_name, x_unit) = match end {
-        ..600.0 => ("time (s)", 1.0),
-        ..18_000.0 => ("time (min)", 60.0),
-        _ => ("time (h)", 3600.0),
-    };
+    let (x_name, x_unit) = super::time_unit(end);
     let caption = format!(
         "{}{}",
         pool.pool,

@@ -1,13 +1,15 @@
 //! The summary for a terminal: the verdict first, then the figures behind it.
 
+mod causes;
 mod doctor;
 mod gpus;
 mod grid;
-mod leaks;
 mod out_of_memory;
 mod page;
+mod resident;
 mod tables;
 mod tensors;
+mod verdict;
 
 use std::path::Path;
 
@@ -16,6 +18,7 @@ pub use gpus::gpus;
 use memshim_trace::model::State;
 use memshim_trace::steps::Signal;
 use page::{COLUMNS, DOUBTFUL, FAINT, PLACE, PLAIN, Page, STRONG};
+pub use resident::procs;
 pub use tensors::Sheet;
 use unicode_width::UnicodeWidthStr;
 
@@ -33,16 +36,25 @@ pub struct Style<'a> {
 pub fn summary(summary: &Summary, style: &Style<'_>) -> String {
     let mut page = Page::new(style.colour);
     heading(&mut page, summary);
+    causes::kill(&mut page, summary);
     out_of_memory::post_mortems(&mut page, summary, style.rows);
     for warning in words::warnings(&summary.warnings) {
         page.gap();
         page.paragraph(DOUBTFUL, "NOTE", &warning);
     }
     let Some(main) = summary.main_process() else { return page.finish() };
-    leaks::verdict(&mut page, summary, style.rows);
+    // Whatever is wrong comes before "no leak".
+    let mut parts = [verdict::verdict, causes::diagnoses, causes::recurring];
+    if summary.leaks.is_empty() {
+        parts.swap(0, 1);
+    }
+    parts.into_iter().for_each(|part| part(&mut page, summary, style.rows));
     out_of_memory::retries(&mut page, summary, style.rows);
     tables::processes(&mut page, summary, style.rows);
     tables::pools(&mut page, main, summary.processes.len() > 1);
+    if let Some(books) = &main.books {
+        resident::books(&mut page, books);
+    }
 
     let telling = main.telling_pools();
     for pool in &telling {
@@ -131,6 +143,10 @@ fn next(page: &mut Page, summary: &Summary, trace: &Path) {
     }
     if summary.processes.iter().filter(|process| !process.is_minor()).count() > 1 {
         hints.push((format!("{trace} --pid PID"), "these tables for another process"));
+        hints.push((
+            format!("procs {trace}"),
+            "what each process has to itself, and the true total",
+        ));
     }
     if !summary.gpus.is_empty() {
         hints.push((format!("gpus {trace}"), "what else is on each GPU"));
@@ -149,7 +165,7 @@ pub fn site(detail: &SiteDetail<'_>, style: &Style<'_>) -> String {
     let (mut page, place) = (Page::new(style.colour), detail.place);
     page.line(&[(STRONG, &format!("SITE {}  ", place.number)), (PLACE, &words::line(place))]);
     for leak in &detail.leaks {
-        leaks::in_full(&mut page, leak, true);
+        verdict::in_full(&mut page, leak, true);
     }
     page.gap();
     page.line(&[(

@@ -63,14 +63,17 @@ pub fn pools(page: &mut Page, process: &Process, name_process: bool) {
             PoolKind::Mmap => "mmap (may be untouched)".into(),
             _ => pool.pool.to_string(),
         };
+        let [live_blocks, allocations] = [pool.live.total.blocks, pool.allocated.blocks]
+            .map(|blocks| words::blocks(pool.pool, blocks).map(count));
         let figures = [
-            size(pool.peak_bytes),
-            size(pool.live.total.bytes),
-            count(pool.live.total.blocks),
-            count(pool.allocated.blocks),
+            Some(size(pool.peak_bytes)),
+            Some(size(pool.live.total.bytes)),
+            live_blocks,
+            allocations,
         ];
-        let [peak, live, blocks, allocations] =
-            figures.map(|figure| format!("{}{figure}", about(pool.estimated)));
+        let [peak, live, blocks, allocations] = figures.map(|figure| {
+            figure.map(|figure| format!("{}{figure}", about(pool.estimated))).unwrap_or_default()
+        });
         page.line(&[(
             PLAIN,
             &format!("  {name:<28}{peak:>12}{live:>12}{blocks:>16}{allocations:>16}"),
@@ -102,7 +105,7 @@ pub fn contents(
             count(amount.blocks)
         )
     };
-    let noun = if pool.kind.holds_tensors() { "tensors" } else { "blocks" };
+    let noun = format!("{}s", words::block(pool.kind));
     page.line(&[(FAINT, &format!("{:>6}{:>11}{noun:>11}  where", "site", "size"))]);
     for (row, line) in shown.iter().zip(&lines) {
         let figures = figures(&row.place.number.to_string(), row.amount);

@@ -8,6 +8,7 @@ use memshim_trace::gpu::{self, GpuRecord};
 use memshim_trace::model;
 use memshim_trace::pool::PoolKind;
 use memshim_trace::record::{self, Ending, How, ProgramId, Record};
+use memshim_trace::resident::{Resident, Sample};
 use memshim_trace::ring::clock::Rate;
 use memshim_trace::ring::{Cursor, Harvest};
 use sources::Sources;
@@ -38,6 +39,8 @@ impl Drain {
             parent_pid: identity.parent_pid,
             arguments: identity.arguments.clone(),
             started_ns,
+            is_fork: identity.is_fork,
+            rank: identity.rank,
         }));
         Self::with(id, file, Fold::new(id, started_ns), Cursor::default())
     }
@@ -72,6 +75,13 @@ impl Drain {
     /// A device's reserved bytes, and since when it has had that many.
     pub fn reserved(&self, device: u8) -> (u64, u64) {
         self.fold.reserved(device)
+    }
+
+    /// Passes on the fold's wish for a look at Python's objects.
+    pub fn ask_for_holders(&mut self) {
+        if let Some(wish) = self.fold.take_wish() {
+            self.file.wish(wish);
+        }
     }
 
     /// Folds the events in `harvest` up to `horizon`. If the program had ended before the copy
@@ -111,6 +121,14 @@ impl Drain {
         if lost != self.lost {
             records.push(Record::Lost(self.id, lost.clone()));
             self.lost = lost;
+        }
+        if let Some((exit, sample)) =
+            ending.and(self.file.exit()).and_then(|exit| Some((exit, exit.sample?)))
+        {
+            records.push(Record::Resident(
+                self.id,
+                Resident::Sample(Sample { at_ns: rate.ns(exit.stamp), ..sample }),
+            ));
         }
         records.extend(ending.map(|ending| Record::Ended(self.id, ending)));
         changes

@@ -5,7 +5,9 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::SystemTime;
 
+use memshim_trace::holder::Reach;
 use memshim_trace::pool::PoolKind;
+use memshim_trace::resident::{Sample, Shares};
 use memshim_trace::ring::mapping::Mapping;
 use memshim_trace::ring::{Geometry, Ring};
 use serde::{Deserialize, Serialize};
@@ -24,6 +26,8 @@ pub struct Identity {
     /// The working folder at that time.
     pub folder: Vec<u8>,
     pub arguments: Vec<Vec<u8>>,
+    pub is_fork: bool,
+    pub rank: Option<u32>,
 }
 
 /// What a program says as it exits.
@@ -32,6 +36,8 @@ pub struct Exit {
     pub code: u8,
     pub stamp: u64,
     pub peak_rss_bytes: Option<u64>,
+    /// A fork child takes its own last sample: it may have copied most just before it ends.
+    pub sample: Option<Sample>,
     /// It has children, and one of them may not have joined yet.
     pub leaves_children: bool,
 }
@@ -41,8 +47,12 @@ const EXIT: usize = 0;
 const EXIT_STAMP: usize = 1;
 const PEAK_RSS: usize = 2;
 const RETIRED: usize = 3;
+/// Five figures.
+const EXIT_SAMPLE: usize = 8;
+/// The nanoseconds that a look may take, doubled, plus one for a far one. 0 if none is wanted.
+const WISH: usize = 16;
 /// A count for the events of no pool, then one for each kind of pool.
-const LOST: usize = 8;
+const LOST: usize = 24;
 const HEADER_WORDS: usize = 504;
 
 const EXITED: u64 = 1 << 8;
@@ -75,6 +85,7 @@ impl RingFile {
             .expect("the mapping was sized for this geometry")
     }
 
+    #[inline]
     fn header(&self, place: usize) -> &AtomicU64 {
         &self.mapping.words()[place]
     }
@@ -96,18 +107,56 @@ impl RingFile {
     pub fn set_exit(&self, exit: Exit) {
         self.header(EXIT_STAMP).store(exit.stamp, Relaxed);
         self.header(PEAK_RSS).store(exit.peak_rss_bytes.unwrap_or(0), Relaxed);
+        if let Some((sample, shares)) =
+            exit.sample.and_then(|sample| Some((sample, sample.shares?)))
+        {
+            let figures = [
+                sample.rss_bytes,
+                sample.anonymous_bytes,
+                shares.pss_bytes,
+                shares.private_bytes,
+                shares.dirty_bytes,
+            ];
+            (EXIT_SAMPLE..)
+                .zip(figures)
+                .for_each(|(place, bytes)| self.header(place).store(bytes, Relaxed));
+        }
         let children = if exit.leaves_children { LEAVES_CHILDREN } else { 0 };
         self.header(EXIT).store(EXITED | children | u64::from(exit.code), Release);
     }
 
     pub fn exit(&self) -> Option<Exit> {
         let word = self.header(EXIT).load(Acquire);
+        let [rss_bytes, anonymous_bytes, pss_bytes, private_bytes, dirty_bytes] =
+            std::array::from_fn(|index| self.header(EXIT_SAMPLE + index).load(Relaxed));
+        let shares = Some(Shares { pss_bytes, private_bytes, dirty_bytes });
         (word & EXITED != 0).then(|| Exit {
             code: word as u8,
             stamp: self.header(EXIT_STAMP).load(Relaxed),
             peak_rss_bytes: Some(self.header(PEAK_RSS).load(Relaxed)).filter(|bytes| *bytes > 0),
+            sample: (rss_bytes > 0).then_some(Sample {
+                at_ns: 0,
+                rss_bytes,
+                anonymous_bytes,
+                shares,
+            }),
             leaves_children: word & LEAVES_CHILDREN != 0,
         })
+    }
+
+    /// Asks the job to look for holders at its next safe point.
+    pub(crate) fn wish(&self, (reach, limit_ns): (Reach, u64)) {
+        self.header(WISH).store(limit_ns << 1 | u64::from(reach == Reach::Far), Relaxed);
+    }
+
+    #[inline]
+    pub fn has_wish(&self) -> bool {
+        self.header(WISH).load(Relaxed) != 0
+    }
+
+    pub fn take_wish(&self) -> Option<(Reach, u64)> {
+        let word = Some(self.header(WISH).swap(0, Relaxed)).filter(|word| *word != 0)?;
+        Some((if word & 1 == 1 { Reach::Far } else { Reach::Near }, word >> 1))
     }
 
     /// Whether the recorder has written all of this program.

@@ -3,8 +3,10 @@
 //! That is sound because only a thread itself changes its chain of frames, and it is here. Each
 //! frame keeps its code object alive, and the names in a code object never change.
 
+pub mod collector;
 mod layout;
 pub mod objects;
+pub mod references;
 
 use std::ffi::{CStr, c_char, c_int};
 use std::num::NonZeroUsize;
@@ -22,7 +24,7 @@ use crate::symbols::{self, Symbol};
 
 pub struct Python {
     layout: Layout,
-    api: Api,
+    pub api: Api,
     interpreter: Range<usize>,
     code_type: usize,
     this_thread: unsafe extern "C" fn() -> usize,
@@ -34,7 +36,7 @@ pub struct Python {
 static PYTHON: OnceLock<Python> = OnceLock::new();
 static UNKNOWN: AtomicBool = AtomicBool::new(false);
 
-/// A frame on the calling thread's stack. It must not be read after the hook has returned.
+/// A frame on the calling thread's stack, or with the GIL on any thread's. It must not be read after the hook has returned.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Frame(NonZeroUsize);
 
@@ -113,8 +115,15 @@ impl Python {
             return None;
         }
         // SAFETY: the function needs no GIL, and returns null or this thread's live state.
+        unsafe { self.frame_of(NonZeroUsize::new((self.this_thread)())?) }
+    }
+
+    /// # Safety
+    /// `state` is this thread's, or another live thread's while this one has the GIL.
+    #[inline(always)]
+    unsafe fn frame_of(&self, state: NonZeroUsize) -> Option<Frame> {
+        // SAFETY: the caller's promise, and the table's layout.
         unsafe {
-            let state = NonZeroUsize::new((self.this_thread)())?;
             let frame = read::<Option<NonZeroUsize>>(state.get(), self.layout.thread_frame)?;
             match self.layout.cframe_frame {
                 Some(offset) => read::<Option<NonZeroUsize>>(frame.get(), offset).map(Frame),
@@ -159,17 +168,17 @@ impl Python {
         (count, true)
     }
 
-    /// The calling thread's frames, innermost first.
-    pub fn frames(&self) -> impl Iterator<Item = Frame> {
+    /// `top` and its callers.
+    pub fn frames(&self, top: Option<Frame>) -> impl Iterator<Item = Frame> {
         let previous = self.layout.frame_previous;
-        // SAFETY: each is a live frame of this thread, laid out as the table says.
-        std::iter::successors(self.top_frame(), move |frame| unsafe {
+        // SAFETY: each is a live frame, laid out as the table says.
+        std::iter::successors(top, move |frame| unsafe {
             read::<Option<NonZeroUsize>>(frame.0.get(), previous).map(Frame)
         })
     }
 
     /// `None` for a frame of the interpreter's own.
-    fn code_of(&self, frame: Frame) -> Option<usize> {
+    pub fn code_of(&self, frame: Frame) -> Option<usize> {
         let mut position = [Position { code: 0, offset: 0 }];
         self.walk(frame, &mut position);
         // SAFETY: the frame is alive.
@@ -261,13 +270,22 @@ impl Python {
 unsafe extern "C" fn on_code_dealloc(code: usize) {
     super::table::forget_code(code);
     if let Some(python) = Python::get() {
+        static FIRST: AtomicBool = AtomicBool::new(true);
+        // SAFETY: objects are freed with the GIL.
+        let objects = || unsafe { Objects::get() };
+        if FIRST.load(Ordering::Relaxed)
+            && let Some(objects) = objects()
+        {
+            FIRST.store(false, Ordering::Relaxed);
+            objects.without_gc(|| collector::locate(objects));
+            crate::hooks::pymalloc::install(objects);
+        }
         // A module's code dies when its import is done: a moment with the GIL, on whichever thread.
         if !torch::is_attached()
             && let [(true, _), (_, true), _] = python.names(code, |text| {
                 (text.windows(6).any(|part| part == b"torch/"), text == b"<module>")
             })
-            // SAFETY: objects are freed with the GIL.
-            && let Some(objects) = unsafe { Objects::get() }
+            && let Some(objects) = objects()
         {
             let _errno = crate::errno::Keep::new();
             objects.without_gc(|| torch::attach(objects));

@@ -25,7 +25,7 @@ macro_rules! api {
     ($($name:ident: $type:ty,)*) => {
         #[allow(non_snake_case)]
         pub struct Api {
-            $($name: $type,)*
+            $(pub $name: $type,)*
         }
 
         impl Api {
@@ -40,7 +40,17 @@ macro_rules! api {
 api! {
     PyCell_Type: Object,
     PyFunction_Type: Object,
+    PyList_Type: Object,
     PyModule_Type: Object,
+    PyGILState_Ensure: unsafe extern "C-unwind" fn() -> c_int,
+    PyGILState_Release: unsafe extern "C" fn(c_int),
+    PyInterpreterState_Get: unsafe extern "C" fn() -> usize,
+    PyInterpreterState_ThreadHead: unsafe extern "C" fn(usize) -> Option<NonZeroUsize>,
+    PyThreadState_Next: unsafe extern "C" fn(NonZeroUsize) -> Option<NonZeroUsize>,
+    PyList_New: unsafe extern "C" fn(usize) -> Option<Object>,
+    PyLong_AsUnsignedLongLongMask: unsafe extern "C" fn(Object) -> u64,
+    PyObject_IS_GC: unsafe extern "C" fn(Object) -> c_int,
+    Py_AddPendingCall: unsafe extern "C" fn(extern "C" fn(usize) -> c_int, usize) -> c_int,
     PyDict_GetItemString: unsafe extern "C" fn(Object, *const c_char) -> Option<Object>,
     PyDict_Next: unsafe extern "C" fn(Object, &mut isize, &mut Option<Object>, &mut Option<Object>) -> c_int,
     PyErr_Clear: unsafe extern "C" fn(),
@@ -61,11 +71,11 @@ api! {
 pub type Vectorcall =
     unsafe extern "C-unwind" fn(Object, *const Object, usize, Option<Object>) -> Option<Object>;
 
-const LIST: u64 = 1 << 25;
-const TUPLE: u64 = 1 << 26;
-const STRING: u64 = 1 << 28;
+pub(super) const LIST: u64 = 1 << 25;
+pub(super) const TUPLE: u64 = 1 << 26;
+pub(super) const STRING: u64 = 1 << 28;
 const DICT: u64 = 1 << 29;
-const CLASS: u64 = 1 << 31;
+pub(super) const CLASS: u64 = 1 << 31;
 
 impl Object {
     /// # Safety
@@ -89,7 +99,7 @@ impl Object {
         unsafe { CStr::from_ptr(read(self.class().address(), layout::TYPE_NAME)).to_bytes() }
     }
 
-    fn is(self, flags: u64) -> bool {
+    pub(super) fn is(self, flags: u64) -> bool {
         // SAFETY: every type has flags.
         unsafe { read::<u64>(self.class().address(), layout::TYPE_FLAGS) & flags != 0 }
     }
@@ -279,7 +289,7 @@ impl Objects {
     }
 
     /// The job must not get an exception of ours.
-    fn checked(self, result: Option<Object>) -> Option<Object> {
+    pub fn checked(self, result: Option<Object>) -> Option<Object> {
         if result.is_none() {
             // SAFETY: it only needs the GIL, and no exception was set before.
             unsafe { (self.python.api.PyErr_Clear)() };

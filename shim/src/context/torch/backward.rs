@@ -109,6 +109,14 @@ pub fn remember(first_node: u64, context: ContextId, module: ContextId) -> Optio
     Some(())
 }
 
+/// The operator that made the calling thread's node of this number.
+pub fn operator_of(node: u64) -> Option<ContextId> {
+    let ([_, this_thread], slots) =
+        (COUNTERS.get()?, Process::current()?.graph.slots.get()?.as_ref()?);
+    // SAFETY: the function only reads a counter, or takes its first value.
+    slots.maker(unsafe { this_thread() }, node).map(|Maker(operator, _)| operator)
+}
+
 fn maker_of(call: Call, name: &[u8]) -> Option<Maker> {
     // The node that stores a gradient has no number, and runs right after the one that computed it.
     if name.ends_with(b"AccumulateGrad") {

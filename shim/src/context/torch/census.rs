@@ -123,7 +123,10 @@ fn depth_in(
 /// The whole model that `module` is part of. It need never be called itself: Lightning and
 /// `generate` call its methods. But then one of the callers has it in a variable.
 fn root_of(objects: Objects, module: Object) -> Object {
-    let locals = objects.python.frames().flat_map(|frame| objects.variables(frame));
+    let locals = objects
+        .python
+        .frames(objects.python.top_frame())
+        .flat_map(|frame| objects.variables(frame));
     let globals = objects.module(c"__main__").and_then(|main| objects.attributes(main));
     let values = locals
         .chain(globals.into_iter().flat_map(|all| objects.entries(all)))

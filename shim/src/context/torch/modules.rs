@@ -14,6 +14,7 @@ use memshim_trace::steps::Signal;
 pub use super::census::Models;
 use super::tensor::Tensor;
 use crate::context::python::objects::{Object, Objects, Vectorcall};
+use crate::context::steps;
 use crate::recording::{self, Process};
 use crate::thread::Thread;
 
@@ -120,7 +121,7 @@ fn leave(entered: Entered, output: Option<(Objects, Object)>) -> Option<()> {
         }
     }
     if is_pass && models(process).ends_a_round(part)? {
-        recording::record(None, Event::Tick(Signal::Model));
+        recording::with_pen(None, |pen| steps::tick(pen, Signal::Model));
     }
     Some(())
 }

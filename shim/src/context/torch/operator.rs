@@ -132,6 +132,9 @@ fn is_region(thread: &Thread, call: Call) -> bool {
 #[inline(never)]
 fn open(Thread { operators, module, .. }: &Thread, call: Call, top: Option<Frame>) {
     let Some(open) = operators.open.get(operators.count.get()) else { return };
+    if top.is_some() && operators.is_empty() {
+        crate::holders::look_from_operator();
+    }
     open.call.set(call);
     open.caller.set(top);
     open.context.set(ContextId::ROOT);

@@ -110,6 +110,10 @@ impl Tensor {
         }
     }
 
+    pub fn address(self) -> usize {
+        self.0
+    }
+
     /// The address of its storage's data. A meta or fake tensor has none.
     pub fn data(self) -> Option<usize> {
         let at = layout()?.storage;

@@ -1,11 +1,11 @@
 //! The verdict.
 
-use memshim_trace::pool::{Amount, Pool, PoolKind};
+use memshim_trace::pool::{Amount, Pool};
 
 use super::page::{BAD, DOUBTFUL, FAINT, GOOD, PLACE, PLAIN, Page};
-use crate::findings::{Judged, Leak, Summary};
+use crate::findings::{Holder, Judged, Leak, Place, Summary};
 use crate::render::units::{count, counted, duration, size};
-use crate::render::words;
+use crate::render::{cause_words, words};
 
 /// Later suspects get one line each.
 const SHOWN_IN_FULL: usize = 3;
@@ -59,22 +59,17 @@ pub fn in_full(page: &mut Page, leak: &Leak, name_process: bool) {
     );
     page.gap();
 
-    page.paragraph(
-        FAINT,
-        "  made at ",
-        &words::whereabouts(place, name_process.then_some(leak.pid)),
-    );
-    if let Some(source) = place.site.as_ref().and_then(|site| site.source.as_ref()) {
-        page.line(&[(PLACE, &format!("              {source}"))]);
-    }
+    made_at(page, place, name_process.then_some(leak.pid));
+    held_by(page, leak.holder.as_ref());
 
-    let part = |(pool, amount): &(Pool, Amount)| {
-        let noun = match pool.kind {
-            PoolKind::Mmap => "mapping",
-            kind if kind.holds_tensors() => "tensor",
-            _ => "block",
-        };
-        format!("{about}{} of {pool} in {}", size(amount.bytes), counted(amount.blocks, noun))
+    let part = |(pool, amount): &(Pool, Amount)| match words::blocks(*pool, amount.blocks) {
+        Some(blocks) => format!(
+            "{}{} of {pool} in {}",
+            words::about(leak.is_doubtful),
+            size(amount.bytes),
+            counted(blocks, words::block(pool.kind))
+        ),
+        None => format!("~{} of Python objects", size(amount.bytes)),
     };
     page.paragraph(
         FAINT,
@@ -95,11 +90,34 @@ pub fn in_full(page: &mut Page, leak: &Leak, name_process: bool) {
         sparkline(&leak.floor)
     );
     page.paragraph(FAINT, "  evidence", &evidence);
-    if leak.pool.kind == PoolKind::Mmap && place.site.is_some() {
-        let doubt = "Python keeps its small objects in mappings of 1 MiB or less. If these are such, \
-                     this line opened them, but any line may have made the objects.";
-        page.paragraph(FAINT, "  mind    ", doubt);
+    if !leak.others.is_empty() {
+        let line = |other: &Leak| {
+            format!("{} ({})", words::fit_end(&words::line(&other.place), 30), words::rate(other))
+        };
+        let more = leak
+            .others
+            .len()
+            .checked_sub(SHOWN_IN_FULL)
+            .filter(|more| *more > 0)
+            .map(|more| counted(more as u64, "more line"));
+        let lines: Vec<_> = leak.others.iter().take(SHOWN_IN_FULL).map(line).chain(more).collect();
+        page.paragraph(FAINT, "  with it ", &lines.join(", "));
     }
+    if let Some(outlook) = &leak.outlook {
+        page.paragraph(FAINT, "  outlook ", &cause_words::outlook(outlook));
+    }
+    page.paragraph(FAINT, "  try     ", cause_words::leak_advice(leak));
+}
+
+pub fn made_at(page: &mut Page, place: &Place, pid: Option<u32>) {
+    page.paragraph(FAINT, "  made at ", &words::whereabouts(place, pid));
+    if let Some(source) = place.site.as_ref().and_then(|site| site.source.as_ref()) {
+        page.line(&[(PLACE, &format!("              {source}"))]);
+    }
+}
+
+pub fn held_by(page: &mut Page, holder: Option<&Holder>) {
+    page.paragraph(FAINT, "  held by ", &holder.map_or("unknown".into(), cause_words::holder));
 }
 
 fn sparkline(floor: &[(f64, u64)]) -> String {

@@ -1,0 +1,114 @@
+//! The tree's true total over time, and a lane for each process: shared against private memory.
+
+use plotters::prelude::*;
+
+use super::{
+    Area, BLUE, Drawn, FAINT, GRID, INK, MARGIN, NEUTRAL, VERMILION, byte_axes, document, font,
+    legend, middle, time_unit, vertical_grid,
+};
+use crate::findings::resident::tree::{Member, Tree};
+use crate::render::units::{seconds, size};
+use crate::render::words;
+
+const LANE_HEIGHT: u32 = 44;
+const LABEL_WIDTH: i32 = 230;
+
+pub fn draw(tree: &Tree, shown: &[&Member], subject: &str) -> Drawn<String> {
+    let end = seconds(tree.members.iter().map(|member| member.ended_ns).max().unwrap_or(0));
+    let title = format!("The processes took {}", words::tree_total(tree.peak()));
+    document((&title, subject), &[230, 76 + LANE_HEIGHT * shown.len() as u32, 30], |index, area| {
+        match index {
+            0 => total(area, tree, end),
+            1 => lanes(area, shown, end),
+            _ => legend(
+                area,
+                [("private".into(), VERMILION), ("shared with another process".into(), NEUTRAL)]
+                    .into_iter(),
+            ),
+        }
+    })
+}
+
+fn total(area: &Area<'_>, tree: &Tree, end: f64) -> Drawn {
+    let (x_name, x_unit) = time_unit(end);
+    let most = tree.peak().map_or(0, |peak| peak.pss_bytes);
+    let (mut chart, unit) = byte_axes(
+        area,
+        "All together, each page counted once (PSS)",
+        (x_name, 0.0..end / x_unit),
+        most,
+    )?;
+    let points: Vec<_> = tree
+        .totals
+        .iter()
+        .map(|total| (seconds(total.at_ns) / x_unit, total.pss_bytes as f64 / unit))
+        .collect();
+    let ends = points.last().into_iter().chain(points.first()).map(|(x, _)| (*x, 0.0));
+    chart.draw_series([Polygon::new(
+        points.iter().copied().chain(ends).collect::<Vec<_>>(),
+        BLUE.mix(0.2),
+    )])?;
+    chart.draw_series(LineSeries::new(points, BLUE))?;
+    Ok(())
+}
+
+/// All lanes have one scale.
+fn lanes(area: &Area<'_>, shown: &[&Member], end: f64) -> Drawn {
+    let (x_name, x_unit) = time_unit(end);
+    let most = shown
+        .iter()
+        .flat_map(|member| &member.samples)
+        .map(|sample| sample.rss_bytes)
+        .max()
+        .unwrap_or(0)
+        .max(1);
+    area.draw_text(
+        &format!("Resident memory of each. A full lane is {}", size(most)),
+        &super::bold(16),
+        (MARGIN, 12),
+    )?;
+    let mut chart = ChartBuilder::on(area)
+        .margin_left(MARGIN + LABEL_WIDTH)
+        .margin_right(MARGIN)
+        .margin_top(34)
+        .x_label_area_size(42)
+        .build_cartesian_2d(0.0..(end / x_unit).max(1e-3), 0.0..shown.len().max(1) as f64)?;
+    vertical_grid(&mut chart, x_name)?;
+    for (index, member) in shown.iter().enumerate() {
+        let (floor, x) = ((shown.len() - index - 1) as f64, |ns: u64| seconds(ns) / x_unit);
+        chart.draw_series(LineSeries::new([(0.0, floor), (end / x_unit, floor)], GRID))?;
+        for (colour, is_private) in [(NEUTRAL, false), (VERMILION, true)] {
+            let outline = member.samples.iter().map(|sample| {
+                let bytes = sample
+                    .shares
+                    .filter(|_| is_private)
+                    .map_or(sample.rss_bytes, |shares| shares.private_bytes);
+                (x(sample.at_ns), floor + 0.9 * bytes as f64 / most as f64)
+            });
+            let mut outline: Vec<_> = outline.collect();
+            // The last sample stands until the process ends.
+            outline.extend(outline.last().map(|&(last, y)| (x(member.ended_ns).max(last), y)));
+            let ends: Vec<_> = outline
+                .last()
+                .into_iter()
+                .chain(outline.first())
+                .map(|(x, _)| (*x, floor))
+                .collect();
+            chart.draw_series([Polygon::new([outline, ends].concat(), colour)])?;
+        }
+        let y = chart.backend_coord(&(0.0, floor + 0.5)).1 - area.get_base_pixel().1;
+        let name = member.name.clone().unwrap_or_else(|| words::command(&member.command));
+        let private = member
+            .highest
+            .and_then(|sample| sample.shares)
+            .map(|shares| format!(", {} private", size(shares.private_bytes)));
+        let left = MARGIN + 10 * member.depth.min(3) as i32;
+        area.draw_text(&words::fit(&name, 28), &font(15, &INK).pos(middle()), (left, y - 7))?;
+        area.draw_text(
+            &format!("pid {}{}", member.pid, private.unwrap_or_default()),
+            &font(14, &FAINT).pos(middle()),
+            (left, y + 8),
+        )?;
+    }
+    Ok(())
+}

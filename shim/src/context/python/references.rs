@@ -1,0 +1,245 @@
+//! What an object refers to, and what it is made of, read as the collector reads it.
+//!
+//! Nothing here changes a count of references, so no page that a fork has shared gets copied.
+
+use std::ffi::{CStr, c_char, c_int};
+
+use super::objects::{CLASS, LIST, Object, Objects, STRING, TUPLE};
+use super::{Frame, collector, layout};
+use crate::peek::{read, try_word};
+
+const IMMUTABLE: u64 = 1 << 8;
+const MADE_AT_RUN_TIME: u64 = 1 << 9;
+const TRACKED: u64 = 1 << 14;
+/// With either, two more words come before the collector's header.
+const MANAGED_DICT_OR_WEAKREFS: u64 = 1 << 3 | 1 << 4;
+
+/// `T_OBJECT` and `T_OBJECT_EX`.
+const OBJECT_MEMBERS: [c_int; 2] = [6, 16];
+const NO_ARGUMENTS: c_int = 4;
+
+/// A function of C that takes the object, and a word that it ignores or that came with it.
+#[derive(Clone, Copy)]
+pub struct Getter(unsafe extern "C" fn(Object, usize) -> Option<Object>, usize);
+
+impl Object {
+    /// For a reference that is read out of another library's structure, and so is checked.
+    pub fn if_sound(address: usize) -> Option<Self> {
+        let class = try_word(Some(address).filter(|address| *address != 0)?, layout::OBJECT_TYPE)?;
+        let flags = try_word(try_word(class, layout::OBJECT_TYPE)?, layout::TYPE_FLAGS)?;
+        // SAFETY: its type's type is a class of classes, as only an object's is.
+        (flags as u64 & CLASS != 0).then(|| unsafe { Self::at(address) })?
+    }
+
+    /// Only one reference leads to it, so a search cannot come to it twice.
+    #[inline]
+    pub fn is_exclusive(self) -> bool {
+        // SAFETY: every object begins with its count, which since 3.12 is the lower half.
+        unsafe { read::<u32>(self.address(), 0) == 1 }
+    }
+
+    /// Its class was written in Python.
+    pub fn is_instance_of_python(self) -> bool {
+        self.is(MADE_AT_RUN_TIME) && !self.is(IMMUTABLE)
+    }
+
+    pub fn is_list(self) -> bool {
+        self.is(LIST)
+    }
+
+    /// A list, tuple, deque, set or the like.
+    pub fn is_collection(self) -> bool {
+        // SAFETY: a type has this field, and the first of its functions gives the length.
+        let has_length = || unsafe {
+            let functions = read::<usize>(self.class().address(), layout::TYPE_AS_SEQUENCE);
+            functions != 0 && read::<usize>(functions, 0) != 0
+        };
+        self.is(LIST | TUPLE) || !self.is_instance_of_python() && has_length()
+    }
+
+    /// Where its block begins.
+    #[inline]
+    pub fn block(self) -> usize {
+        let headers = usize::from(self.is(TRACKED))
+            + usize::from(self.is(TRACKED) && self.is(MANAGED_DICT_OR_WEAKREFS));
+        self.address() - headers * collector::HEADER_BYTES
+    }
+
+    /// Roughly, and only its own block.
+    #[inline]
+    pub fn bytes(self) -> usize {
+        let class = self.class().address();
+        // SAFETY: a type has both sizes. An object with items, and a string, says how many.
+        unsafe {
+            let item_bytes =
+                if self.is(STRING) { 2 } else { read::<usize>(class, layout::TYPE_ITEM_SIZE) };
+            let items = if item_bytes == 0 {
+                0
+            } else {
+                read::<isize>(self.address(), layout::SIZE).unsigned_abs()
+            };
+            read::<usize>(class, layout::TYPE_BASIC_SIZE)
+                .saturating_add(items.saturating_mul(item_bytes))
+        }
+    }
+
+    /// The hash of a string that is a key. `None` for any other object.
+    pub fn key_hash(self) -> Option<u64> {
+        // SAFETY: a string has this field.
+        self.is(STRING).then(|| unsafe { read(self.address(), layout::STRING_HASH) })
+    }
+
+    /// Its class, then the classes whose layout that extends.
+    fn classes(self) -> impl Iterator<Item = Self> {
+        // SAFETY: a type has this field, and keeps its base alive.
+        std::iter::successors(Some(self.class()), |class| unsafe {
+            read(class.address(), layout::TYPE_BASE)
+        })
+    }
+
+    /// Whether one of its classes, written in C, has this full name.
+    pub fn is_a(self, name: &CStr) -> bool {
+        // SAFETY: every type has a name and flags.
+        self.classes().any(|class| unsafe {
+            let flags = read::<u64>(class.address(), layout::TYPE_FLAGS);
+            (flags & MADE_AT_RUN_TIME == 0 || flags & IMMUTABLE != 0)
+                && CStr::from_ptr(read(class.address(), layout::TYPE_NAME)) == name
+        })
+    }
+
+    /// The names and addresses of the entries of a table that each of its classes may have.
+    fn table(
+        self,
+        field: usize,
+        entry_bytes: usize,
+    ) -> impl Iterator<Item = (&'static CStr, usize)> {
+        self.classes().flat_map(move |class| {
+            // SAFETY: the field is null or an array of entries that begin with a name, and the
+            // last has none. It lives as long as the class.
+            unsafe {
+                let table = read::<usize>(class.address(), field);
+                (table..).step_by(entry_bytes).map_while(move |entry| {
+                    let name = (table != 0)
+                        .then(|| read::<*const c_char>(entry, 0))
+                        .filter(|name| !name.is_null())?;
+                    Some((CStr::from_ptr(name), entry))
+                })
+            }
+        })
+    }
+
+    /// The name of the slot in which it has `value`.
+    pub fn slot_with(self, value: Self) -> Option<&'static CStr> {
+        let has_value = |(_, member): &(_, usize)| {
+            // SAFETY: a `PyMemberDef` has a kind and then an offset, which lies within the object.
+            unsafe {
+                let offset = read::<isize>(*member, 16);
+                OBJECT_MEMBERS.contains(&read(*member, 8))
+                    && offset > 0
+                    && read::<usize>(self.address(), offset as usize) == value.address()
+            }
+        };
+        self.table(layout::TYPE_MEMBERS, 40).find(has_value).map(|(name, _)| name)
+    }
+
+    /// The properties and the methods without arguments that its classes have in C.
+    pub fn getters(self) -> impl Iterator<Item = (&'static CStr, Getter)> {
+        // SAFETY: in a `PyGetSetDef` and in a `PyMethodDef`, the function follows the name. The
+        // first ends with the word to pass, and the second goes on with its flags.
+        unsafe {
+            let getter =
+                |entry: usize, word: usize| Some(Getter(read::<Option<_>>(entry, 8)?, word));
+            let properties = self
+                .table(layout::TYPE_GETTERS, 40)
+                .filter_map(move |(name, entry)| Some((name, getter(entry, read(entry, 32))?)));
+            let methods = self
+                .table(layout::TYPE_METHODS, 32)
+                .filter(|(_, entry)| read::<c_int>(*entry, 16) == NO_ARGUMENTS);
+            properties
+                .chain(methods.filter_map(move |(name, entry)| Some((name, getter(entry, 0)?))))
+        }
+    }
+}
+
+impl Objects {
+    /// Whether the object can refer to others.
+    #[inline]
+    pub fn is_container(self, object: Object) -> bool {
+        // SAFETY: the object is alive.
+        object.is(TRACKED)
+            && (!object.is_class() || unsafe { (self.python.api.PyObject_IS_GC)(object) } != 0)
+    }
+
+    /// Passes what a container refers to to `visit`, for as long as that returns true.
+    pub fn traverse(self, object: Object, mut visit: &mut dyn FnMut(Object) -> bool) {
+        type Visit<'a> = &'a mut dyn FnMut(Object) -> bool;
+        type Traverse = unsafe extern "C" fn(
+            Object,
+            extern "C" fn(Option<Object>, &mut Visit<'_>) -> c_int,
+            &mut Visit<'_>,
+        ) -> c_int;
+
+        extern "C" fn each(object: Option<Object>, visit: &mut Visit<'_>) -> c_int {
+            object.is_some_and(|object| !visit(object)).into()
+        }
+
+        // SAFETY: the collector may make this call for any container that it tracks, whenever
+        // Python code can run. Such a one has a link in its header. A tuple is sound without.
+        unsafe {
+            let traverse =
+                read::<Option<Traverse>>(object.class().address(), layout::TYPE_TRAVERSE);
+            let is_tracked = || {
+                object.is(TUPLE)
+                    || read::<usize>(object.address() - collector::HEADER_BYTES, 0) != 0
+            };
+            if let Some(traverse) = traverse.filter(|_| self.is_container(object) && is_tracked()) {
+                traverse(object, each, &mut visit);
+            }
+        }
+    }
+
+    /// Lends `with` the result of one of the object's own getters.
+    pub fn with<T>(
+        self,
+        object: Object,
+        Getter(get, word): Getter,
+        with: impl FnOnce(Object) -> T,
+    ) -> Option<T> {
+        // SAFETY: the getter is one of this object's class, and returns a new reference.
+        let value = self.checked(unsafe { get(object, word) })?;
+        let result = with(value);
+        self.release(value);
+        Some(result)
+    }
+
+    /// Gives back a reference that we hold.
+    pub fn release(self, object: Object) {
+        // SAFETY: the caller has a reference, and does not use it again.
+        unsafe { (self.python.api.Py_DecRef)(object) }
+    }
+
+    /// The innermost frame of each thread. The others stand still, since we have the GIL.
+    pub fn threads(self) -> impl Iterator<Item = Frame> {
+        let api = &self.python.api;
+        // SAFETY: a thread that runs Python leaves this list only while it has the GIL.
+        unsafe {
+            let first = (api.PyInterpreterState_ThreadHead)((api.PyInterpreterState_Get)());
+            std::iter::successors(first, |state| (api.PyThreadState_Next)(*state))
+                .filter_map(move |state| self.python.frame_of(state))
+        }
+    }
+
+    /// The names and dicts of all modules.
+    pub fn modules(self) -> impl Iterator<Item = (Object, Object)> {
+        let api = &self.python.api;
+        // SAFETY: it only needs the GIL. A module has its dict right behind its header.
+        unsafe {
+            let all =
+                (api.PyImport_GetModuleDict)().into_iter().flat_map(move |all| self.entries(all));
+            let modules =
+                all.filter(move |(_, module)| self.is_instance(*module, api.PyModule_Type));
+            modules
+                .filter_map(|(name, module)| Some((name, read::<Option<_>>(module.address(), 16)?)))
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! Finds the cycles that wait for the collector.
+//!
+//! After a whole search, every cycle that a root reaches has a member that was seen. So a young
+//! object that leads back to itself past no such member is garbage, or is held from C.
+
+use super::paths::Step;
+use super::search::Search;
+use crate::context::python::collector;
+use crate::context::python::objects::Object;
+
+const NEWEST: usize = 1 << 15;
+const LONGEST: u32 = 8;
+const WIDEST: u32 = 64;
+const MOST_VISITS: u32 = 512;
+
+pub fn find(search: &mut Search) {
+    // An instance gives its cycle a better name than the dict or the method in it.
+    for instances in [true, false] {
+        let starts = collector::newest(search.objects, NEWEST)
+            .filter(|object| object.is_instance_of_python() == instances);
+        for start in starts {
+            let mut way = [start; 2];
+            if search.goes_on()
+                && !search.has_seen(start.address())
+                && !start.is_class()
+                && leads_back(search, start, start, (0, &mut 0), &mut way)
+                && search.is_first_visit(start.address())
+                && let Some(path) = search.paths.child(None, Step::Cycle(way), start)
+            {
+                search.root(start, path);
+            }
+        }
+    }
+}
+
+/// `way` gets the first objects between `from` and `start`.
+fn leads_back(
+    search: &mut Search,
+    start: Object,
+    from: Object,
+    (depth, visits): (u32, &mut u32),
+    way: &mut [Object],
+) -> bool {
+    let (objects, mut children, mut is_found) = (search.objects, 0, false);
+    objects.traverse(from, &mut |child| {
+        (children, *visits) = (children + 1, *visits + 1);
+        let is_open = depth < LONGEST
+            && objects.is_container(child)
+            && !child.is_class()
+            && !search.has_seen(child.address());
+        is_found =
+            child == start || is_open && leads_back(search, start, child, (depth + 1, visits), way);
+        if let Some(slot) = way.get_mut(depth as usize).filter(|_| is_found) {
+            *slot = child;
+        }
+        !is_found && children < WIDEST && *visits < MOST_VISITS && search.goes_on()
+    });
+    is_found
+}

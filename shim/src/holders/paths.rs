@@ -1,0 +1,245 @@
+//! The tree of paths that a search has gone, and the blocks that it found at each.
+//!
+//! All elements of a container share one path. A path gets its name only if enough was found
+//! below it, since naming an attribute can make Python build the object's `__dict__`.
+
+use memshim_trace::Map;
+use memshim_trace::context::{ContextId, Label};
+use memshim_trace::event::Event;
+use memshim_trace::holder::Link;
+
+use super::search::MOST;
+use super::{push, reserve};
+use crate::context::python::objects::{Object, Objects};
+use crate::context::table;
+use crate::recording;
+
+const MOST_PATHS: usize = 1 << 19;
+const LONGEST: u8 = 24;
+
+/// A path with less below it counts as its parent.
+const LEAST_FINDS: u32 = 2;
+const LEAST_BYTES: u64 = 16 << 10;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct PathId(u32);
+
+/// How the search came to an object.
+#[derive(Clone, Copy)]
+pub enum Step {
+    /// With the function's code, and the module's name.
+    Function(Object),
+    Module(Object),
+    /// With the first two objects on the way round.
+    Cycle([Object; 2]),
+    /// With their names.
+    Variable(Object),
+    Key(Object),
+    Item,
+    /// The reference at this place among those of that object.
+    Field(u8, Object),
+    /// What an array is a view of.
+    Base,
+    Graph,
+}
+
+struct Node {
+    parent: Option<PathId>,
+    step: Step,
+    /// The first that was found there.
+    object: Object,
+    depth: u8,
+    is_within_container: bool,
+    finds: u32,
+    context: ContextId,
+    /// It is its parent's `__dict__`, and has no step of its own.
+    is_namespace: bool,
+}
+
+struct Find {
+    address: usize,
+    path: PathId,
+    used_bytes: u64,
+}
+
+pub struct Paths {
+    objects: Objects,
+    nodes: Vec<Node>,
+    children: Map<(Option<PathId>, u8, u64), PathId>,
+    finds: Vec<Find>,
+}
+
+impl Step {
+    /// Steps with the same key from the same path are one path.
+    fn key(self, object: Object) -> (u8, u64) {
+        let class = object.class().address() as u64;
+        match self {
+            Self::Function(code) => (0, code.address() as u64),
+            Self::Module(name) => (1, name.address() as u64),
+            Self::Cycle(_) => (2, class),
+            Self::Variable(name) => (3, name.address() as u64),
+            Self::Key(key) => (4, key.key_hash().unwrap_or(0)),
+            Self::Item => (5, class),
+            Self::Field(place, _) => (6, class << 8 | u64::from(place)),
+            Self::Base => (7, 0),
+            Self::Graph => (8, 0),
+        }
+    }
+}
+
+impl Paths {
+    pub fn new(objects: Objects) -> Self {
+        Self { objects, nodes: Vec::new(), children: Map::default(), finds: Vec::new() }
+    }
+
+    fn node(&self, path: PathId) -> Option<&Node> {
+        self.nodes.get(path.0 as usize)
+    }
+
+    pub fn is_within_container(&self, path: PathId) -> bool {
+        self.node(path).is_some_and(|node| node.is_within_container)
+    }
+
+    pub fn graph_of(&mut self, tensor: PathId) -> Option<PathId> {
+        self.child(Some(tensor), Step::Graph, self.node(tensor)?.object)
+    }
+
+    #[inline]
+    pub fn child(&mut self, parent: Option<PathId>, step: Step, object: Object) -> Option<PathId> {
+        let (kind, key) = step.key(object);
+        if let Some(path) = self.children.get(&(parent, kind, key)) {
+            return Some(*path);
+        }
+        let above = parent.and_then(|parent| self.node(parent));
+        // A linked list would have a path for each link.
+        let goes_round = matches!(step, Step::Field(..))
+            && above.is_some_and(|above| above.step.key(above.object) == (kind, key));
+        let depth = above.map_or(0, |above| above.depth + 1);
+        if goes_round || depth > LONGEST {
+            return parent;
+        }
+        let is_within_container =
+            matches!(step, Step::Item) || above.is_some_and(|above| above.is_within_container);
+        let (path, context) = (PathId(self.nodes.len() as u32), ContextId::ROOT);
+        reserve(&mut self.children, MOST_PATHS)?;
+        let node = Node {
+            parent,
+            step,
+            object,
+            depth,
+            is_within_container,
+            finds: 0,
+            context,
+            is_namespace: false,
+        };
+        push(&mut self.nodes, node, MOST_PATHS)?;
+        self.children.insert((parent, kind, key), path);
+        Some(path)
+    }
+
+    /// `bytes` is a guess at the block's size, unless it `is_exact`: then it is what is in use.
+    pub fn find(&mut self, path: PathId, address: usize, bytes: u64, is_exact: bool) -> Option<()> {
+        let node = self.nodes.get_mut(path.0 as usize)?;
+        node.finds = node.finds.saturating_add(if (1..LEAST_BYTES).contains(&bytes) {
+            1
+        } else {
+            LEAST_FINDS
+        });
+        push(
+            &mut self.finds,
+            Find { address, path, used_bytes: if is_exact { bytes } else { u64::MAX } },
+            MOST,
+        )
+    }
+
+    /// Records what was found.
+    pub fn tell(mut self) -> Option<()> {
+        for index in (0..self.nodes.len()).rev() {
+            let Node { parent, finds, .. } = *self.nodes.get(index)?;
+            if let Some(parent) = parent.and_then(|parent| self.nodes.get_mut(parent.0 as usize)) {
+                parent.finds = parent.finds.saturating_add(finds);
+            }
+        }
+        for index in 0..self.nodes.len() {
+            let node = self.nodes.get(index)?;
+            let above = node.parent.and_then(|parent| self.node(parent));
+            let outer = above.map_or(ContextId::ROOT, |above| above.context);
+            let named = (node.finds >= LEAST_FINDS).then(|| self.define(node, above, outer));
+            let node = self.nodes.get_mut(index)?;
+            (node.context, node.is_namespace) =
+                (named.flatten().unwrap_or(outer), named == Some(None));
+        }
+        for Find { address, path, used_bytes } in &self.finds {
+            let path = self.node(*path)?.context;
+            if path != ContextId::ROOT {
+                recording::record(
+                    None,
+                    Event::Held { address: *address as u64, path, used_bytes: *used_bytes },
+                );
+            }
+        }
+        Some(())
+    }
+
+    /// The name under which `owner` has one of `values`. `Some(None)` if it is its `__dict__`.
+    fn attribute<'a>(
+        &self,
+        owner: Object,
+        values: &[Object],
+        buffer: &'a mut [u8],
+    ) -> Option<Option<&'a [u8]>> {
+        let objects = self.objects;
+        if let Some(name) = values.first().and_then(|value| owner.slot_with(*value)) {
+            return Some(Some(name.to_bytes()));
+        }
+        let has_dict = owner.is_instance_of_python()
+            || owner.is_class()
+            || owner.is_a(c"types.SimpleNamespace");
+        let dict = has_dict.then(|| objects.attributes(owner))??;
+        match objects.entries(dict).find(|(_, value)| values.contains(value)) {
+            Some((name, _)) => Some(Some(objects.text(name, buffer))),
+            None => values.contains(&dict).then_some(None),
+        }
+    }
+
+    /// `None` for a `__dict__`.
+    fn define(&self, node: &Node, above: Option<&Node>, outer: ContextId) -> Option<ContextId> {
+        let (objects, mut buffer) = (self.objects, [0; 128]);
+        let (link, name): (_, &[u8]) = match node.step {
+            Step::Function(code) => {
+                let [_, _, length] = objects.python.names(code.address(), |text| {
+                    buffer.iter_mut().zip(text).map(|(to, from)| *to = *from).count()
+                });
+                (Link::Function, buffer.get(..length)?)
+            }
+            Step::Module(name) => (Link::Module, objects.text(name, &mut buffer)),
+            Step::Cycle(way) => (
+                Link::Cycle,
+                self.attribute(node.object, &way, &mut buffer).flatten().unwrap_or_default(),
+            ),
+            Step::Variable(name) => (Link::Attribute, objects.text(name, &mut buffer)),
+            Step::Key(key) if above.is_some_and(|above| above.is_namespace) => {
+                (Link::Attribute, objects.text(key, &mut buffer))
+            }
+            Step::Key(key) => (Link::Key, objects.text(key, &mut buffer)),
+            Step::Item => (Link::Item, b""),
+            Step::Field(_, owner) => match self.attribute(owner, &[node.object], &mut buffer) {
+                Some(name) => (Link::Attribute, name?),
+                None => (Link::Inside, b""),
+            },
+            Step::Base => (Link::Attribute, b"base"),
+            Step::Graph => (Link::Graph, b""),
+        };
+        let mut context = outer;
+        recording::with_pen(None, |pen| {
+            let defined = table::with(pen, |table, pen| {
+                let (name, class) =
+                    (table.name(pen, name)?, table.name(pen, node.object.class_name())?);
+                table.child(pen, outer, Label::Path { link, name, class })
+            });
+            context = defined.unwrap_or(outer);
+            true
+        });
+        Some(context)
+    }
+}

@@ -1,0 +1,237 @@
+//! Python's small objects, sampled in front of its allocator.
+//!
+//! They come from arenas of 1 MiB, and the line that opens an arena is rarely the one that fills
+//! it. Recording each would cost too much, so one is taken for every 32 KiB that are allocated, and
+//! stands for that much until it is freed.
+
+use std::ffi::{c_int, c_void};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU8, AtomicU64, AtomicUsize};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+
+use memshim_trace::Map;
+use memshim_trace::event::Event;
+use memshim_trace::pool::{Pool, PoolKind};
+
+use crate::context::python::objects::Objects;
+use crate::recording::{self, Process};
+use crate::thread::Thread;
+use crate::{context, symbols};
+
+const SAMPLE_BYTES: usize = 32 << 10;
+
+/// Python gives larger requests to malloc, where they are recorded exactly.
+const LARGEST_BYTES: usize = 512;
+
+const FILTER_BITS: u32 = 16;
+
+/// `PYMEM_DOMAIN_MEM` and `PYMEM_DOMAIN_OBJ`.
+const DOMAINS: [c_int; 2] = [1, 2];
+
+/// `PyMemAllocatorEx`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Allocator {
+    context: usize,
+    malloc: unsafe extern "C" fn(usize, usize) -> *mut c_void,
+    calloc: unsafe extern "C" fn(usize, usize, usize) -> *mut c_void,
+    realloc: unsafe extern "C" fn(usize, *mut c_void, usize) -> *mut c_void,
+    free: unsafe extern "C" fn(usize, *mut c_void),
+}
+
+/// `PyObjectArenaAllocator`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Arenas {
+    context: usize,
+    allocate: unsafe extern "C" fn(usize, usize) -> *mut c_void,
+    free: usize,
+}
+
+static REAL: [OnceLock<Allocator>; 2] = [const { OnceLock::new() }; 2];
+static REAL_ARENAS: OnceLock<Arenas> = OnceLock::new();
+
+/// The GIL guards these, so they are only loaded and stored.
+static BYTES_TO_SAMPLE: AtomicUsize = AtomicUsize::new(SAMPLE_BYTES);
+static RANDOM: AtomicU64 = AtomicU64::new(1);
+
+/// By a hash of the address, how many samples are alive. It spares nearly every `free` the map. A
+/// fork child inherits it, which only costs it some looks at its own map.
+static FILTER: [AtomicU8; 1 << FILTER_BITS] = [const { AtomicU8::new(0) }; _];
+
+/// The addresses of the samples that are alive.
+#[derive(Default)]
+pub struct Samples(Mutex<Map<usize, ()>>);
+
+#[inline(always)]
+fn filter_of(address: usize) -> Option<&'static AtomicU8> {
+    FILTER.get(address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - FILTER_BITS))
+}
+
+#[inline(always)]
+fn may_be_sample(address: usize) -> bool {
+    filter_of(address).is_some_and(|count| count.load(Relaxed) > 0)
+}
+
+/// A count that has reached its top stays there.
+fn count(address: usize, change: i8) {
+    if let Some(count) = filter_of(address).filter(|count| count.load(Relaxed) < u8::MAX) {
+        count.store(count.load(Relaxed).saturating_add_signed(change), Relaxed);
+    }
+}
+
+impl Samples {
+    fn lock(&self) -> MutexGuard<'_, Map<usize, ()>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    #[inline]
+    pub fn has(&self, address: usize) -> bool {
+        may_be_sample(address) && self.lock().contains_key(&address)
+    }
+}
+
+/// Python allows a wrapper to be put in place at any time, as long as it calls what was there.
+pub fn install(_: Objects) -> Option<()> {
+    type Access<T> = unsafe extern "C" fn(c_int, *mut T);
+    let names = [
+        c"PyMem_GetAllocator",
+        c"PyMem_SetAllocator",
+        c"PyObject_GetArenaAllocator",
+        c"PyObject_SetArenaAllocator",
+    ];
+    let [get, set, get_arenas, set_arenas] =
+        Process::current().map(|_| names.map(symbols::global))?;
+    // SAFETY: these are the functions' declarations, the getters fill in the whole structure, and
+    // the caller has the GIL. Each wrapper's context is that of the allocator that it wraps.
+    unsafe {
+        for (domain, real) in DOMAINS.into_iter().zip(&REAL) {
+            let mut before = std::mem::MaybeUninit::uninit();
+            get?.function::<Access<Allocator>>()(domain, before.as_mut_ptr());
+            let context = std::ptr::from_ref(real.get_or_init(|| before.assume_init())).addr();
+            set?.function::<Access<Allocator>>()(
+                domain,
+                &mut Allocator { context, malloc, calloc, realloc, free },
+            );
+        }
+        let mut before = std::mem::MaybeUninit::uninit();
+        get_arenas?.function::<unsafe extern "C" fn(*mut Arenas)>()(before.as_mut_ptr());
+        let before = *REAL_ARENAS.get_or_init(|| before.assume_init());
+        set_arenas?.function::<unsafe extern "C" fn(&Arenas)>()(&Arenas {
+            allocate: allocate_arena,
+            ..before
+        });
+    }
+    Some(())
+}
+
+/// An arena's bytes are those of the objects in it.
+unsafe extern "C" fn allocate_arena(context: usize, size: usize) -> *mut c_void {
+    let _backing = Thread::current().backing.raise();
+    // SAFETY: Python's own call, passed on to the function that it meant.
+    REAL_ARENAS.get().map_or(std::ptr::null_mut(), |real| unsafe { (real.allocate)(context, size) })
+}
+
+/// # Safety
+/// `context` is what `install` gave the wrapper.
+#[inline(always)]
+unsafe fn real(context: usize) -> &'static Allocator {
+    // SAFETY: it is the address of one of `REAL`.
+    unsafe { &*(context as *const Allocator) }
+}
+
+unsafe extern "C" fn malloc(context: usize, size: usize) -> *mut c_void {
+    // SAFETY: Python's own call, passed on to the allocator that it meant.
+    allocate(size, move || unsafe { (real(context).malloc)(real(context).context, size) })
+}
+
+unsafe extern "C" fn calloc(context: usize, count: usize, size: usize) -> *mut c_void {
+    // SAFETY: Python's own call, passed on to the allocator that it meant.
+    allocate(count.saturating_mul(size), move || unsafe {
+        (real(context).calloc)(real(context).context, count, size)
+    })
+}
+
+unsafe extern "C" fn realloc(context: usize, block: *mut c_void, size: usize) -> *mut c_void {
+    if may_be_sample(block.addr()) {
+        forget(block.addr());
+    }
+    // SAFETY: Python's own call, passed on to the allocator that it meant.
+    allocate(size, move || unsafe { (real(context).realloc)(real(context).context, block, size) })
+}
+
+unsafe extern "C" fn free(context: usize, block: *mut c_void) {
+    #[cold]
+    #[inline(never)]
+    unsafe fn free_sample(context: usize, block: *mut c_void) {
+        forget(block.addr());
+        // SAFETY: as below.
+        unsafe { (real(context).free)(real(context).context, block) }
+    }
+
+    // SAFETY: Python's own call, passed on to the allocator that it meant.
+    unsafe {
+        if may_be_sample(block.addr()) {
+            return free_sample(context, block);
+        }
+        (real(context).free)(real(context).context, block)
+    }
+}
+
+#[inline(always)]
+fn allocate(size: usize, real: impl FnOnce() -> *mut c_void) -> *mut c_void {
+    // Python rounds up to 16 bytes.
+    let bytes = if size <= LARGEST_BYTES { (size + 15) & !15 } else { 0 };
+    match BYTES_TO_SAMPLE.load(Relaxed).checked_sub(bytes) {
+        Some(left) => {
+            BYTES_TO_SAMPLE.store(left, Relaxed);
+            real()
+        }
+        None => sample(bytes, real),
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn sample(bytes: usize, real: impl FnOnce() -> *mut c_void) -> *mut c_void {
+    // Uneven gaps keep the samples from falling in step with a loop.
+    let random = RANDOM.load(Relaxed).wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+    RANDOM.store(random, Relaxed);
+    let gap = SAMPLE_BYTES / 2 + (random >> 33) as usize % SAMPLE_BYTES;
+    BYTES_TO_SAMPLE.store(BYTES_TO_SAMPLE.load(Relaxed) + gap - bytes, Relaxed);
+
+    let thread = Thread::current();
+    thread.last_allocated.set(0);
+    let block = real();
+    // Under PYTHONMALLOC=malloc, it has just been recorded in the heap.
+    if !block.is_null() && block.addr().wrapping_sub(thread.last_allocated.get()) > 64 {
+        recording::with_pen(Some(PoolKind::Python), |pen| {
+            let _errno = crate::errno::Keep::new();
+            let mut samples = pen.process.samples.lock();
+            let more = if samples.capacity() == 0 { 4096 } else { 1 };
+            if samples.try_reserve(more).is_err() {
+                return false;
+            }
+            if samples.insert(block.addr(), ()).is_none() {
+                count(block.addr(), 1);
+            }
+            drop(samples);
+            let (address, context) = (block.addr() as u64, context::of_sample(pen));
+            pen.write(Event::Allocate {
+                pool: Pool::PYTHON,
+                address,
+                size: SAMPLE_BYTES as u64,
+                context,
+            })
+        });
+    }
+    block
+}
+
+#[cold]
+fn forget(address: usize) {
+    if Process::current().is_some_and(|process| process.samples.lock().remove(&address).is_some()) {
+        count(address, -1);
+        recording::release(PoolKind::Python, address);
+    }
+}

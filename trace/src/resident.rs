@@ -1,0 +1,69 @@
+//! What the kernel and the C library say of memory, as against what was asked of them.
+
+use serde::{Deserialize, Serialize};
+
+use crate::context::ContextId;
+use crate::record::ProgramId;
+
+/// The order of the variants is part of the file format: add at the end.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Resident {
+    Sample(Sample),
+    Heap(u64, Heap),
+    Copied(Copied),
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sample {
+    pub at_ns: u64,
+    pub rss_bytes: u64,
+    /// The part that is neither a file nor shared memory.
+    pub anonymous_bytes: u64,
+    /// These take a walk through the page tables, so few samples have them.
+    pub shares: Option<Shares>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Shares {
+    /// Each page divided by the number of processes that have it.
+    pub pss_bytes: u64,
+    /// Pages that no other process has, and of those, the ones that were written.
+    pub private_bytes: u64,
+    pub dirty_bytes: u64,
+}
+
+/// glibc's own books.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Heap {
+    /// With its overhead.
+    pub used_bytes: u64,
+    /// Freed, and not given back to the kernel.
+    pub free_bytes: u64,
+}
+
+/// The memory of a fork child's parent that the two no longer share. An estimate from a sample.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Copied {
+    pub parent: ProgramId,
+    /// By the parent's context.
+    pub rows: Vec<(ContextId, u64)>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Machine {
+    pub at_ns: u64,
+    pub total_bytes: u64,
+    pub available_bytes: u64,
+    /// The processes that the kernel has killed for memory since it booted.
+    pub oom_kills: Option<u64>,
+    pub cgroup: Option<Cgroup>,
+}
+
+/// The job's cgroup, or the one around it that has the lowest limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cgroup {
+    /// Without the cache of files, which the kernel gives up first.
+    pub used_bytes: u64,
+    pub limit_bytes: Option<u64>,
+    pub oom_kills: Option<u64>,
+}
