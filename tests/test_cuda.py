@@ -28,17 +28,18 @@ def test_both_pools_equal_torchs_counters_on_two_devices(standin):
 CASES = TESTS / "workloads/cases"
 
 
-def guilty_line(job, device, **variables):
-    record(sys.executable, job, "--device", device, **variables)
-    found = summary()
-    if job.stem in ("attention_matrix_peak", "cycle_waits_for_gc"):
-        assert found["leaks"] == []
-        pool = {"cpu": ("cpu-tensors", None, None), "cuda": ("cuda-tensors", None, 0)}[device]
-        return rows(found, "peak", *pool)[0]["site"]["line"]
-    return found["leaks"][0]["site"]["line"] if found["leaks"] else None
-
-
-@pytest.mark.parametrize("job", sorted(CASES.glob("*.py")), ids=lambda job: job.stem)
+@pytest.mark.parametrize(
+    "job",
+    sorted(job for job in CASES.glob("*.py") if "--device" in job.read_text()),
+    ids=lambda job: job.stem,
+)
 def test_a_case_names_the_same_line_on_cuda_as_on_the_cpu(standin, job):
-    expected = line_with(job, "# ALLOCATES") if "# ALLOCATES" in job.read_text() else None
-    assert (guilty_line(job, "cpu"), guilty_line(job, "cuda", **standin)) == (expected, expected)
+    """test_cases.py has the same lines on the CPU."""
+    record(sys.executable, job, "--device", "cuda", **standin)
+    found = summary()
+    guilty = found["leaks"] + found["diagnoses"]
+    if job.stem == "attention_matrix_peak":
+        guilty += rows(found, "peak", "cuda-tensors", device=0)[:1]
+    expected = [line_with(job, "# ALLOCATES")] if "# ALLOCATES" in job.read_text() else []
+    assert [finding["site"]["line"] for finding in guilty] == expected
+    assert all(leak["holder"] for leak in found["leaks"])

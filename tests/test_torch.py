@@ -39,14 +39,17 @@ def test_the_logger_leak_is_the_first_suspect():
     assert (leak["site"]["file"], leak["site"]["line"]) == (str(job), line_with(job, "# ALLOCATES"))
     assert (found["steps"], leak["tensors_per_step"], leak["tensors"]) == (200, 1000, 200_000)
     assert (leak["pool"], leak["operator"]) == ("heap", "aten::mean")
-    (held,) = (row for row in rows(found, "live", "heap") if row["site"] == leak["site"])
-    assert leak["bytes"] == held["bytes"], "tensor data is part of the heap, and counts once"
-    assert leak["bytes_per_step"] == pytest.approx(held["bytes"] / 200, rel=0.02)
+    assert leak["holder"] == {"path": "logger.history[*]", "kind": "deque", "function": "main"}
+    live = rows(found, "live", "heap") + rows(found, "live", "python")
+    held = sum(row["bytes"] for row in live if row["site"] == leak["site"])
+    assert leak["bytes"] == held, "tensor data is part of the heap, and counts once"
+    assert leak["bytes_per_step"] == pytest.approx(held / 200, rel=0.02)
+    assert (len(found["leaks"]), found["diagnoses"]) == (1, [])
 
 
 def test_the_fixed_logger_has_no_suspect():
     record(sys.executable, TESTS / "workloads/logger_leak.py", "--fixed")
-    assert summary()["leaks"] == []
+    assert (summary()["leaks"], summary()["diagnoses"]) == ([], [])
     assert "NO LEAK  no line grows steadily over steps 2-200" in text()
 
 

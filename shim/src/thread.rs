@@ -23,6 +23,8 @@ pub struct Thread {
     pub in_allocator: Flag,
     /// A tensor allocator is running.
     pub backing: Flag,
+    /// A block is growing or memory is being mapped, which happens in some rounds of a loop only.
+    pub by_chance: Flag,
     /// The latest heap block recorded, so that `new` can tell whether malloc has seen its block.
     pub last_allocated: Cell<usize>,
     /// The block that `delete` has recorded and that `free` must therefore pass over.

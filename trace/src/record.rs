@@ -93,6 +93,8 @@ pub struct Interval {
     pub mark: Option<Mark>,
     /// How often each signal ticked, the mark included.
     pub ticks: Vec<(Signal, u64)>,
+    /// A script, or a thread of one, allocated or freed. `atexit` functions are no part of it.
+    pub script_ran: bool,
     /// The pools that had events.
     pub pools: Vec<PoolChange>,
 }

@@ -33,6 +33,7 @@ struct Count {
     ticks: u64,
     first_ns: u64,
     last_ns: u64,
+    longest_wait_ns: u64,
 }
 
 impl Count {
@@ -46,13 +47,20 @@ impl Tally {
     pub fn add(&mut self, signal: Signal, ticks: u64, at_ns: u64) -> u64 {
         self.pass_time(at_ns);
         if let Some(count) = self.counts.iter_mut().find(|count| count.signal == signal) {
+            count.longest_wait_ns = count.longest_wait_ns.max(at_ns.saturating_sub(count.last_ns));
             (count.ticks, count.last_ns) = (count.ticks.saturating_add(ticks), at_ns);
             return count.ticks;
         }
         if self.counts.len() >= MOST_SIGNALS && matches!(signal, Signal::Loop(_)) {
             return 0;
         }
-        self.counts.push(Count { signal, ticks, first_ns: at_ns, last_ns: at_ns });
+        self.counts.push(Count {
+            signal,
+            ticks,
+            first_ns: at_ns,
+            last_ns: at_ns,
+            longest_wait_ns: 0,
+        });
         ticks
     }
 
@@ -88,7 +96,10 @@ impl Tally {
         }
         let is_loop = |count: &Count| matches!(count.signal, Signal::Loop(_));
         let regular = self.counts.iter().filter(|count| {
-            count.ticks >= LEAST_TICKS && (!is_loop(count) || self.lasted(count.signal, 4))
+            // A frame that allocates only when a table doubles seems to go round ever more slowly.
+            let is_even = count.ticks > 64 || count.longest_wait_ns <= count.span_ns() / 5 * 2;
+            count.ticks >= LEAST_TICKS
+                && (!is_loop(count) || is_even && self.lasted(count.signal, 4))
         });
         let longest_ns = regular.clone().map(Count::span_ns).max().unwrap_or(0);
         let lasting = regular.filter(|count| count.span_ns() >= longest_ns / 4);

@@ -6,8 +6,14 @@ use memshim_trace::context::{Context, ContextId, Function, Label, NameId};
 use memshim_trace::event::BlindSpot;
 use memshim_trace::file::Reader;
 use memshim_trace::gpu::{self, Books, GpuRecord, Request};
+use memshim_trace::holder::{Collected, Found, Holding, Link, Look};
+use memshim_trace::module::{Fact, Size, Weight};
 use memshim_trace::pool::{Amount, Pool, PoolKind};
 use memshim_trace::record::*;
+use memshim_trace::resident::{Cgroup, Copied, Heap, Machine, Resident, Sample, Shares};
+use memshim_trace::shape::Shape;
+use memshim_trace::steps::Signal;
+use memshim_trace::story::{Chapter, Entry, Form};
 
 /// Every number is different, so that no two fields can change places unnoticed.
 fn format_1() -> Vec<Record> {
@@ -19,7 +25,29 @@ fn format_1() -> Vec<Record> {
         Label::Frame { function, line: 9 },
         Label::Operator(NameId(3)),
         Label::Backing,
+        Label::Part { name: NameId(1), class: NameId(2) },
+        Label::Module(ContextId(5)),
+        Label::Backward(NameId(3)),
+        Label::Mark(NameId(1)),
+        Label::Sampled,
+        Label::Native { library: NameId(0), build_id: NameId(1), offset: 74 },
     ];
+    let links = [
+        Link::Function,
+        Link::Module,
+        Link::Cycle,
+        Link::Attribute,
+        Link::Key,
+        Link::Item,
+        Link::Inside,
+        Link::Graph,
+    ];
+    let labels = labels.into_iter().chain(links.map(|link| Label::Path {
+        link,
+        name: NameId(1),
+        class: NameId(2),
+    }));
+    let signals = [Signal::Optimizer, Signal::Loader, Signal::Model, Signal::Loop(context)];
     let kinds = [
         PoolKind::Heap,
         PoolKind::Mmap,
@@ -28,6 +56,7 @@ fn format_1() -> Vec<Record> {
         PoolKind::CudaTensors,
         PoolKind::MappedTensors,
         PoolKind::Pinned,
+        PoolKind::Python,
     ];
     let change = PoolChange {
         pool: Pool::on(PoolKind::CudaTensors, 1),
@@ -86,6 +115,8 @@ fn format_1() -> Vec<Record> {
             parent_pid: 7,
             arguments: vec![b"job".into()],
             started_ns: 8,
+            is_fork: true,
+            rank: Some(75),
         }),
         Record::Names(id, ["job.py", "step", "Job.step", "aten::mul"].map(Vec::from).into()),
         Record::Contexts(
@@ -96,10 +127,17 @@ fn format_1() -> Vec<Record> {
         Record::Lost(id, kinds.map(Some).into_iter().chain([None]).zip(10..).collect()),
         Record::Untraced(18),
     ];
-    records.extend([None, Some(Mark::Step), Some(Mark::ScriptEnd)].map(|mark| {
+    records.extend([None, Some(Mark::Tick(Signal::Model)), Some(Mark::ScriptEnd)].map(|mark| {
         Record::Interval(
             id,
-            Interval { start_ns: 34, end_ns: 35, mark, passes: 36, pools: vec![change.clone()] },
+            Interval {
+                start_ns: 34,
+                end_ns: 35,
+                mark,
+                ticks: signals.into_iter().zip(76..).collect(),
+                script_ran: true,
+                pools: vec![change.clone()],
+            },
         )
     }));
     records.extend(
@@ -111,6 +149,9 @@ fn format_1() -> Vec<Record> {
             BlindSpot::PoolCache,
             BlindSpot::Managed,
             BlindSpot::UnknownDriver,
+            BlindSpot::UnknownTensors,
+            BlindSpot::UnknownGraph,
+            BlindSpot::NoUnwinding,
         ]
         .map(|spot| Record::Blind(id, spot)),
     );
@@ -129,8 +170,64 @@ fn format_1() -> Vec<Record> {
             Record::Ended(id, Ending { at_ns: Some(72), how, peak_rss_bytes: Some(73) })
         }),
     );
+    records.extend(about_tensors(id, context));
+    records.extend(about_causes(id, context));
     records.extend([Finish::ByRecorder, Finish::FromRings].map(Record::Finished));
     records
+}
+
+fn about_tensors(id: ProgramId, context: ContextId) -> [Record; 3] {
+    let (shape, module) = (Shape::new(6, &[80, 81]), ContextId(5));
+    let chapter = Chapter {
+        end_ns: 82,
+        made: 83,
+        forms: vec![Form { pool: Pool::CPU_TENSORS, size: 84, context, shape }],
+        weights: vec![(85, Weight { module, is_parameter: true, shape })],
+        entries: vec![
+            Entry::Made(0),
+            Entry::Freed { ago: 86, by: context },
+            Entry::Input { ago: 87 },
+            Entry::Call(context),
+            Entry::Return(module),
+            Entry::Tick(Signal::Loader),
+            Entry::ScriptEnd,
+            Entry::Repeat { back: 2, count: 88 },
+        ],
+    };
+    let size = Size { parameters: 89, parameter_bytes: 90, buffer_bytes: 91 };
+    [
+        Record::Story(id, chapter),
+        Record::Module(id, module, Fact::Size(size)),
+        Record::Module(id, module, Fact::Shapes { input: shape, output: None }),
+    ]
+}
+
+fn about_causes(id: ProgramId, context: ContextId) -> [Record; 6] {
+    let (pool, amount) = (Pool::PYTHON, |bytes| Amount { bytes, blocks: bytes + 1 });
+    let paths = vec![Holding { path: ContextId(11), amount: amount(92), used_bytes: 94 }];
+    let rows = vec![Found { pool, context, live: amount(95), paths }];
+    let shares = Some(Shares { pss_bytes: 97, private_bytes: 98, dirty_bytes: 99 });
+    let cgroup = Some(Cgroup { used_bytes: 100, limit_bytes: Some(101), oom_kills: Some(102) });
+    [
+        Record::Look(id, Look { at_ns: 103, took_ns: 104, rows }),
+        Record::Collected(
+            id,
+            Collected { start_ns: 105, end_ns: 106, rows: vec![(pool, context, amount(107))] },
+        ),
+        Record::Resident(
+            id,
+            Resident::Sample(Sample { at_ns: 109, rss_bytes: 110, anonymous_bytes: 111, shares }),
+        ),
+        Record::Resident(id, Resident::Heap(112, Heap { used_bytes: 113, free_bytes: 114 })),
+        Record::Resident(id, Resident::Copied(Copied { parent: id, rows: vec![(context, 115)] })),
+        Record::Machine(Machine {
+            at_ns: 116,
+            total_bytes: 117,
+            available_bytes: 118,
+            oom_kills: Some(119),
+            cgroup,
+        }),
+    ]
 }
 
 #[test]

@@ -62,7 +62,7 @@ pub fn leak_advice(leak: &Leak) -> &'static str {
         (Some(HolderKind::Plain(_)), _) => "Give it a bound, or empty it now and then.",
         (None, PoolKind::Heap) if leak.place.operator.is_some() && !keeps_tensors => {
             "An operator's own library keeps this. If it is a cache by shape, pad the inputs to a few \
-             shapes; for oneDNN's, set ONEDNN_PRIMITIVE_CACHE_CAPACITY=16."
+             shapes; for oneDNN's two, set ONEDNN_PRIMITIVE_CACHE_CAPACITY=16 and LRU_CACHE_CAPACITY=16."
         }
         (None, PoolKind::Heap) if !keeps_tensors => {
             "If C code allocates it, look for the missing free. MEMSHIM_NATIVE=1 names the function."

@@ -82,40 +82,25 @@ impl Cache {
         });
         let mut node =
             before.get(same.wrapping_sub(1)).map_or(Node::plain(base), |(_, node)| *node);
-        self.last_depth = same;
+        // What happens by chance must not count as a round, nor hide one: the stack before stays.
+        let counts = !pen.thread.by_chance.is_set();
+        if counts {
+            self.last_depth = same;
+        }
         for (position, slot) in outermost_first.zip(&mut self.last).skip(same) {
             let define =
                 |table: &mut Table, pen: &mut Pen<'_>| table.frame(pen, python, node, *position);
             node = self.edges.follow(pen, node.context(), *position, define)?;
-            *slot = (*position, node);
-            self.last_depth += 1;
-            if std::mem::take(&mut went_back) && node.is(USER) {
-                steps::went_back(pen, node.context());
+            if counts {
+                *slot = (*position, node);
+                self.last_depth += 1;
+                if std::mem::take(&mut went_back) && node.is(USER) {
+                    steps::went_back(pen, node.context());
+                }
             }
         }
         backward::notice(pen, node);
         steps::notice_stack(pen, node);
-        self.in_module(pen, node)
-    }
-
-    /// As [`Self::stack`], but the stack before stays the stack before.
-    pub fn stack_aside(&mut self, pen: &mut Pen<'_>, top: Frame) -> Option<ContextId> {
-        let (python, mut base) = (Python::get()?, backward::base(pen));
-        let (depth, whole) = python.walk(top, &mut self.walk);
-        if !whole {
-            base = self.child(pen, base, Label::FramesLeftOut)?;
-        }
-        let mut node = Node::plain(base);
-        for position in self.walk.get(..depth)?.iter().rev() {
-            let define =
-                |table: &mut Table, pen: &mut Pen<'_>| table.frame(pen, python, node, *position);
-            node = self.edges.follow(pen, node.context(), *position, define)?;
-        }
-        self.in_module(pen, node)
-    }
-
-    #[inline(always)]
-    fn in_module(&mut self, pen: &mut Pen<'_>, node: Node) -> Option<ContextId> {
         crate::holders::notice_wish(pen.process);
         match pen.thread.module.get() {
             ContextId::ROOT => Some(node.context()),

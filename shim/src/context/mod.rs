@@ -53,14 +53,6 @@ pub fn of_block(pen: &mut Pen<'_>, size: usize) -> ContextId {
     if pen.thread.backing.is_set() { backing(pen, context) } else { context }
 }
 
-/// The context of a sample. Samples fall at random, so they must leave no mark on the steps.
-pub fn of_sample(pen: &mut Pen<'_>) -> ContextId {
-    walking(pen, |pen, top| {
-        let operator = pen.thread.operators.called_from(top).and_then(Open::context);
-        operator.or_else(|| cache::with(pen, |cache, pen| cache.stack_aside(pen, top?)))
-    })
-}
-
 #[inline(never)]
 fn backing(pen: &mut Pen<'_>, context: ContextId) -> ContextId {
     cache::with(pen, |cache, pen| cache.child(pen, context, Label::Backing)).unwrap_or_default()

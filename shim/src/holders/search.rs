@@ -113,6 +113,7 @@ impl Search {
             let Some(module) = self.paths.child(None, Step::Module(name), globals) else { return };
             self.variables(module, objects.entries(globals));
         }
+        self.drain();
     }
 
     fn functions(&mut self, the_users: bool) {
@@ -129,6 +130,7 @@ impl Search {
             let Some(code) = (unsafe { Object::at(code) }) else { continue };
             let Some(function) = self.paths.child(None, Step::Function(code), code) else { return };
             self.variables(function, objects.variables(frame));
+            self.drain();
         }
     }
 
@@ -137,7 +139,6 @@ impl Search {
             // All are queued before any is entered, so that each gets its own name.
             self.visit(scope, Step::Variable(name), value, DEEPEST);
         }
-        self.drain();
     }
 
     pub fn root(&mut self, object: Object, path: PathId) {

@@ -132,6 +132,7 @@ pub unsafe extern "C" fn realloc(old: *mut c_void, size: usize) -> *mut c_void {
     }
     // Two events, because the old address can go to another thread before the call returns.
     let lifted = (!old.is_null()).then(|| Lifted::block(PoolKind::Heap, old.addr()));
+    let _by_chance = Thread::current().by_chance.raise();
     // SAFETY: the caller's arguments, passed on unchanged.
     let block = allocate(size, 1, |next| unsafe { (next.realloc)(old, size) });
     if let Some(lifted) = lifted {

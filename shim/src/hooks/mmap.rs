@@ -39,6 +39,7 @@ pub unsafe extern "C" fn mmap(
             lift(address, size).restore_if(false);
         }
         if flags & libc::MAP_ANONYMOUS != 0 && access != libc::PROT_NONE {
+            let _by_chance = Thread::current().by_chance.raise();
             recording::allocate(Pool::MMAP, address.addr(), size);
         }
     }

@@ -216,7 +216,8 @@ fn sample(bytes: usize, real: impl FnOnce() -> *mut c_void) -> *mut c_void {
                 count(block.addr(), 1);
             }
             drop(samples);
-            let (address, context) = (block.addr() as u64, context::of_sample(pen));
+            let _by_chance = thread.by_chance.raise();
+            let (address, context) = (block.addr() as u64, context::current(pen));
             pen.write(Event::Allocate {
                 pool: Pool::PYTHON,
                 address,

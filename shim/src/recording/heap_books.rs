@@ -6,11 +6,15 @@ use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use memshim_trace::resident::Heap;
+use rustix::time::{ClockId, clock_gettime};
 
 use crate::symbols;
 use crate::thread::Thread;
 
 const SHORTEST_PERIOD: Duration = Duration::from_millis(5);
+
+/// A reading that takes no longer costs a hundredth at the shortest period.
+const FREE_OF_CHARGE: Duration = Duration::from_micros(50);
 
 static ASK: OnceLock<unsafe extern "C" fn() -> libc::mallinfo2> = OnceLock::new();
 
@@ -32,9 +36,14 @@ impl HeapBooks {
         let (mut times, now) = (self.0.try_lock().ok()?, Instant::now());
         let (first, due) = times.get_or_insert((now, now));
         (now >= *due).then_some(())?;
+        // By the clock on the wall, a thread that lost its core would seem to have worked for long.
+        let cpu_time =
+            || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
+        let began = cpu_time();
         // SAFETY: it has no preconditions.
         let books = unsafe { ask() };
-        *due = now + SHORTEST_PERIOD.max((now - *first) / 500).max(now.elapsed() * 500);
+        let took = cpu_time().saturating_sub(began).saturating_sub(FREE_OF_CHARGE);
+        *due = now + SHORTEST_PERIOD.max((now - *first) / 500).max(took * 500);
         let heap = Heap {
             used_bytes: (books.uordblks + books.hblkhd) as u64,
             free_bytes: books.fordblks as u64,

@@ -121,6 +121,11 @@ impl Ledger {
         self.low_bytes = self.low_bytes.min(self.live.bytes);
     }
 
+    /// The contexts that have had events in the open interval.
+    pub fn touched(&self) -> impl Iterator<Item = ContextId> + '_ {
+        self.touched.iter().map(|touched| touched.context)
+    }
+
     /// Ends the interval. `None` if the pool had no event in it.
     pub fn close(&mut self) -> Option<PoolChange> {
         if self.touched.is_empty() {

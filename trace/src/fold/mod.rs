@@ -391,6 +391,9 @@ impl Fold {
     #[inline(never)]
     fn close(&mut self, mark: Option<Mark>) {
         let start_ns = self.open.take().map_or(self.now_ns, |(start_ns, _)| start_ns);
+        let is_scripts =
+            |context| self.tree.node(context).in_script && self.tree.node(context).is_pythons();
+        let script_ran = self.ledgers.iter().flat_map(Ledger::touched).any(is_scripts);
         let pools: Vec<_> = self.ledgers.iter_mut().filter_map(Ledger::close).collect();
         for change in &pools {
             self.looks.watch(change, |context| self.tree.node(context).is_pythons());
@@ -409,7 +412,8 @@ impl Fold {
         let chapter = self.teller.close(self.now_ns);
         self.records.extend(chapter.map(|chapter| Record::Story(self.program, chapter)));
         if !pools.is_empty() || mark.is_some() || !ticks.is_empty() {
-            let interval = Interval { start_ns, end_ns: self.now_ns, mark, ticks, pools };
+            let interval =
+                Interval { start_ns, end_ns: self.now_ns, mark, ticks, script_ran, pools };
             self.records.push(Record::Interval(self.program, interval));
         }
     }

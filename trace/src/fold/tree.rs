@@ -5,16 +5,24 @@ use crate::origin::{is_import_machinery, is_user_file};
 
 #[derive(Default)]
 pub struct Tree {
-    /// By name: whether a frame in that file begins an import, ends it, or does neither.
-    importing: Vec<Option<bool>>,
+    names: Vec<Name>,
     /// By context, less one.
     nodes: Vec<Node>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Name {
+    /// As a file's: whether a frame in it begins an import, ends one, or does neither.
+    importing: Option<bool>,
+    /// As a function's: whether scripts and threads begin with it.
+    is_entry: bool,
 }
 
 #[derive(Clone, Copy, Default)]
 pub struct Node {
     pub parent: ContextId,
     pub is_backing: bool,
+    pub in_script: bool,
     has_frames: bool,
     is_importing: bool,
 }
@@ -28,18 +36,24 @@ impl Node {
 
 impl Tree {
     pub fn add_name(&mut self, name: &[u8]) {
-        self.importing.push(if is_import_machinery(name) {
-            Some(true)
-        } else {
-            is_user_file(name).then_some(false)
+        self.names.push(Name {
+            importing: if is_import_machinery(name) {
+                Some(true)
+            } else {
+                is_user_file(name).then_some(false)
+            },
+            is_entry: matches!(name, b"<module>" | b"_run_module_as_main" | b"_bootstrap"),
         });
     }
 
     pub fn add(&mut self, Context { parent, label }: Context) {
         let mut node = Node { parent, is_backing: label == Label::Backing, ..self.node(parent) };
         if let Label::Frame { function, .. } = label {
-            let importing = self.importing.get(function.file.0 as usize).copied().flatten();
-            (node.has_frames, node.is_importing) = (true, importing.unwrap_or(node.is_importing));
+            let [file, name] = [function.file, function.name]
+                .map(|id| self.names.get(id.0 as usize).copied().unwrap_or_default());
+            node.in_script |= name.is_entry && !node.has_frames;
+            (node.has_frames, node.is_importing) =
+                (true, file.importing.unwrap_or(node.is_importing));
         }
         self.nodes.push(node);
     }

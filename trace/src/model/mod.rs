@@ -281,7 +281,7 @@ impl Program {
             }
         }
         if !teardown {
-            self.ticks.pass_time(interval.end_ns);
+            self.ticks.pass_time(if interval.script_ran { interval.end_ns } else { 0 });
             for &(signal, ticks) in &interval.ticks {
                 self.ticks.add(signal, ticks, interval.end_ns);
             }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use memshim_trace::context::{ContextId, Label};
-use memshim_trace::holder::{Found, Link, Look};
+use memshim_trace::holder::{Found, Holding, Link, Look};
 use memshim_trace::model::Program;
 use memshim_trace::pool::{Amount, Pool};
 
@@ -72,16 +72,18 @@ fn in_look(program: &Program, look: &Look, pool: Pool, contexts: &[ContextId]) -
     // The newest block of a leak is often in some variable that has no part in it.
     let is_several = found.blocks > 2 || found.bytes > live.bytes / 10 * 9;
     (found.bytes >= live.bytes / share && is_several).then_some(())?;
-    describe(
-        program,
-        path,
-        pool.kind.holds_tensors()
-            && used_bytes < found.bytes / 4
-            && found.bytes / found.blocks.max(1) > 1024,
-    )
+    let is_view = pool.kind.holds_tensors()
+        && used_bytes < found.bytes / 4
+        && found.bytes / found.blocks.max(1) > 1024;
+    let in_graph = |holding: &&Holding| {
+        matches!(program.labels(holding.path).next(), Some(Label::Path { link: Link::Graph, .. }))
+    };
+    let in_graphs: Amount =
+        rows.iter().flat_map(|row| &row.paths).filter(in_graph).map(|holding| holding.amount).sum();
+    describe(program, path, in_graphs.bytes as f64 >= MOST * all.bytes as f64, is_view)
 }
 
-fn describe(program: &Program, path: ContextId, is_view: bool) -> Option<Holder> {
+fn describe(program: &Program, path: ContextId, is_graph: bool, is_view: bool) -> Option<Holder> {
     let ids = std::iter::successors(Some(path), |id| Some(program.context(*id)?.parent));
     let mut steps: Vec<_> = ids
         .filter_map(|id| {
@@ -100,7 +102,7 @@ fn describe(program: &Program, path: ContextId, is_view: bool) -> Option<Holder>
         };
         return Some(Holder { path, function: None, kind: Kind::Cycle, cause: root.id });
     }
-    let is_graph = steps.pop_if(|step| step.link == Link::Graph).is_some();
+    steps.pop_if(|step| step.link == Link::Graph);
     let any = |is: fn(&Step) -> bool| steps.iter().any(is);
     let special = [
         (any(|step| step.name.ends_with("_hooks")), Kind::Hook),
@@ -110,12 +112,16 @@ fn describe(program: &Program, path: ContextId, is_view: bool) -> Option<Holder>
         (any(|step| step.class == "_lru_cache_wrapper"), Kind::Cache),
     ];
 
-    // The container is the outermost of the last run of them: a list, and not the tuples in it.
+    // What grows is the outermost of the last run of containers: a list, and not the rows in it.
+    // A tuple cannot grow.
     let is_element = |step: &Step| step.link == Link::Item;
-    let last_element = steps.iter().rposition(is_element);
+    let last_element =
+        (1..steps.len()).rfind(|at| is_element(&steps[*at]) && steps[at - 1].class != "tuple");
     let container =
         last_element.and_then(|last| steps[..last].iter().rposition(|step| !is_element(step)));
-    if let Some(container) = container.filter(|_| last_element == Some(steps.len() - 1)) {
+    if let Some(container) =
+        container.filter(|container| steps[container + 1..].iter().all(is_element))
+    {
         steps.truncate(container + 2);
     }
     let cause = &steps[container.unwrap_or(steps.len().checked_sub(1)?)];
@@ -145,7 +151,8 @@ fn spell(module: &str, steps: &[Step]) -> String {
             }
             Link::Key if !is_registered => format!("[{:?}]", step.name),
             Link::Item => "[*]".into(),
-            Link::Inside => format!("<{}>", step.class),
+            // Python has no way to write the rest.
+            Link::Inside => return format!("{path}<{}>", step.class),
             _ => format!("{dot}{}", step.name),
         };
     }

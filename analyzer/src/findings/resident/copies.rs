@@ -8,8 +8,12 @@ use crate::findings::Symbols;
 use crate::findings::contents::Contents;
 use crate::findings::sites::{Place, Sites};
 
+/// A line's pages count if a child has copied so much of them, or if it and the siblings that live
+/// beside it come to the second figure.
+const LEAST_BYTES: u64 = 8 << 20;
+const LEAST_TOGETHER_BYTES: u64 = 24 << 20;
+
 /// Every child dirties some of what the imports made, and so those must come to far more.
-const LEAST_BYTES: u64 = 4 << 20;
 const LEAST_IMPORTED_BYTES: u64 = 48 << 20;
 
 #[derive(Clone)]
@@ -31,7 +35,7 @@ pub enum Source {
 
 /// A page also becomes private when the parent writes to it. The parent's training does that to
 /// its tensors and to its free heap, once, so only the other blocks are evidence.
-fn source(parent: &Sites<'_>, child: &Program) -> Option<Source> {
+fn source(parent: &Sites<'_>, child: &Program, siblings: u64) -> Option<Source> {
     let rows = child.copied.iter().flat_map(|copied| &copied.rows);
     let rows = rows.filter(|(context, _)| {
         !parent.origin(*context).backing && !parent.origin(*context).in_model
@@ -40,8 +44,8 @@ fn source(parent: &Sites<'_>, child: &Program) -> Option<Source> {
         rows.map(|(context, bytes)| (*context, Amount::block(*bytes))).collect();
     let contents = Contents::of(parent, &rows, true);
     let largest = contents.rows.into_iter().find(|row| row.place.site.is_some());
-    let line =
-        largest.filter(|row| row.amount.bytes >= LEAST_BYTES.max(contents.imports.bytes / 4));
+    let line = largest
+        .filter(|row| row.amount.bytes >= LEAST_BYTES.min(LEAST_TOGETHER_BYTES / siblings.max(1)));
     let line = line.map(|row| Source::Line(Box::new(row.place), row.amount.bytes));
     line.or((contents.imports.bytes >= LEAST_IMPORTED_BYTES).then_some(Source::Imports))
 }
@@ -76,7 +80,13 @@ pub fn of(trace: &Trace, symbols: &Symbols) -> Vec<Copies> {
             )
         };
         let judge = |child: &Program| {
-            let source = is_compared(child).and_then(|_| source(&sites, child));
+            let middle_ns = child.identity.started_ns.midpoint(super::end_ns(child));
+            let lives_beside = |other: &&Program| {
+                (other.identity.started_ns..=super::end_ns(other)).contains(&middle_ns)
+            };
+            let siblings =
+                || trace.programs.iter().filter(is_child).filter(lives_beside).count() as u64;
+            let source = is_compared(child).and_then(|_| source(&sites, child, siblings()));
             Some(Copies {
                 pid: child.identity.pid,
                 parent: parent.identity.pid,

@@ -19,7 +19,7 @@ pub struct Member {
     pub ending: Option<How>,
     pub started_ns: u64,
     pub ended_ns: u64,
-    /// When it had most to itself. Failing a full sample, its highest.
+    /// When its private and resident memory together were highest. Failing a full sample, its highest.
     pub highest: Option<Sample>,
     /// The full ones.
     pub samples: Vec<Sample>,
@@ -65,9 +65,9 @@ impl Tree {
             // Before an exec, the pages were still the parent's.
             let samples: Vec<_> =
                 last.samples.iter().filter(|sample| sample.shares.is_some()).copied().collect();
-            let by_private = samples
-                .iter()
-                .max_by_key(|sample| sample.shares.map(|shares| shares.private_bytes));
+            let fullest = samples.iter().max_by_key(|sample| {
+                sample.shares.map(|shares| shares.private_bytes.saturating_add(sample.rss_bytes))
+            });
             let member = Member {
                 pid: first.identity.pid,
                 parent: parent.map(|parent| members[parent].pid),
@@ -81,7 +81,7 @@ impl Tree {
                 ending: last.ending.map(|ending| ending.how),
                 started_ns: first.identity.started_ns,
                 ended_ns: super::end_ns(last),
-                highest: by_private
+                highest: fullest
                     .or(last.samples.iter().max_by_key(|sample| sample.rss_bytes))
                     .copied(),
                 samples,

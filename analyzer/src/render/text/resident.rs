@@ -22,7 +22,7 @@ pub fn books(page: &mut Page, books: &Books) {
     );
     let (rest, sign) = match books.unexplained_bytes {
         ..0 => ("allocated, but not resident", "-"),
-        _ => ("other mappings, unexplained", ""),
+        _ => ("libraries' data, stacks, the rest", ""),
     };
     let parts = [
         ("files and shared memory", "", Some(books.file_bytes)),
@@ -34,7 +34,7 @@ pub fn books(page: &mut Page, books: &Books) {
     for (name, mark, bytes) in
         parts.into_iter().filter_map(|(name, mark, bytes)| Some((name, mark, bytes?)))
     {
-        page.line(&[(PLAIN, &format!("  {name:<29}{:>11}", format!("{mark}{}", size(bytes))))]);
+        page.line(&[(PLAIN, &format!("  {name:<34}{:>11}", format!("{mark}{}", size(bytes))))]);
     }
 }
 
@@ -83,7 +83,10 @@ pub fn procs(
             &format!("  and {} (--top shows more)", counted(hidden as u64, "other process")),
         )]);
     }
-    page.line(&[(FAINT, "  Each row is the sample in which the process had most to itself.")]);
+    page.line(&[(
+        FAINT,
+        "  Each row is the process's own highest sample, so the rows do not add up.",
+    )]);
     for note in words::warnings(warnings) {
         page.gap();
         page.paragraph(DOUBTFUL, "NOTE", &note);

@@ -26,7 +26,7 @@ const MS: u64 = 1_000_000;
 const ALLOWANCE_NS: u64 = 1000 * MS;
 
 /// A fork child's pages are compared with its parent's blocks whenever it has this much more.
-const SCAN_STEP_BYTES: u64 = 4 << 20;
+const SCAN_STEP_BYTES: u64 = 1 << 20;
 const PROBES_LAST_NS: u64 = 5000 * MS;
 
 pub struct Samplers {
@@ -139,7 +139,7 @@ impl Samplers {
             }
             (watched.walk_due_ns, watched.age_ns) = (u64::MAX, age_ns);
             let from_bytes =
-                watched.scanned_at_bytes + SCAN_STEP_BYTES.max(watched.scanned_at_bytes / 8);
+                watched.scanned_at_bytes + SCAN_STEP_BYTES.max(watched.scanned_at_bytes / 16);
             let is_parent =
                 |other: &&Drain| identity.is_fork && other.file.identity.pid == identity.parent_pid;
             let scan = drains.clone().find(is_parent).map(|parent| {

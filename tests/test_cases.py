@@ -1,0 +1,124 @@
+"""The faults of workloads/cases, which were rebuilt from public reports, and their cures."""
+
+import json
+import sys
+
+import pytest
+from harness import TESTS, finished, line_with, pool, record, summary, text
+
+FOLDER = TESTS / "workloads/cases"
+CASES = {
+    case["file"][:-3]: case for case in json.loads((FOLDER / "cases.json").read_text())["cases"]
+}
+
+# The path and the kind. None where Python does not hold the memory.
+HOLDERS = {
+    "metric_sum_keeps_graph": ("error_sum", "autograd graph"),
+    "stream_state_not_detached": ("detector.state", "autograd graph"),
+    "hook_added_each_step": ("model[1]._forward_hooks[*].__self__.activation", "hook"),
+    "view_pins_storage": ("rows[*]", "view"),
+    "epoch_history_never_cleared": ("trainer.history[*]", "list"),
+    "c_buffer_never_freed": None,
+    "conv_cache_per_shape": None,
+    "word_cache_unbounded": ("tokenizer.known[*]", "dict"),
+    "loader_batches_kept": ("seen[*]", "list"),
+    "cycle_waits_for_gc": ("Request.prepare", "cycle"),
+    "small_results_fragment_heap": ("matches[*]", "list"),
+}
+DIAGNOSES = {"cycle": "reference-cycle", "fragmentation": "heap-fragmentation"}
+
+
+def verdict(name, *arguments, **variables):
+    record(sys.executable, FOLDER / f"{name}.py", *arguments, **variables)
+    return summary("trace.bin", "--top", "5")
+
+
+@pytest.mark.parametrize("name", HOLDERS)
+def test_a_fault_is_one_finding_with_its_line_rate_and_holder(name):
+    case, found = CASES[name], verdict(name)
+    (finding,) = found["leaks"] + found["diagnoses"]
+    assert finding.get("kind") == DIAGNOSES.get(case["expect"])
+    assert finding["site"]["line"] == line_with(FOLDER / case["file"], "# ALLOCATES")
+    holder = finding["holder"]
+    assert (holder and (holder["path"], holder["kind"])) == HOLDERS[name]
+    if case["expect"] != "fragmentation":
+        assert finding["pool"] == case["pool"]
+        growth = sum(line["bytes_per_step"] for line in [finding, *finding.get("others", [])])
+        per_iteration = growth * found["steps"] / case["iterations"]
+        slack = 0.05 if case["exact"] else 0.5
+        assert per_iteration == pytest.approx(case["bytes_per_iteration"], rel=slack)
+    assert max(map(len, text().splitlines())) <= 100
+
+
+def test_one_long_input_is_a_peak_and_no_leak():
+    case, found = CASES["attention_matrix_peak"], verdict("attention_matrix_peak")
+    assert (found["leaks"], found["diagnoses"]) == ([], [])
+    largest = next(row for row in found["peak"] if row["pool"] == "cpu-tensors")
+    assert largest["site"]["line"] == line_with(FOLDER / case["file"], "# ALLOCATES")
+    assert (largest["bytes"], largest["blocks"]) == (case["peak_bytes"], case["peak_blocks"])
+    assert pool(found, "cpu-tensors")["peak_step"] == 41
+
+
+# The twins share their code with the faults, so the default run has those most like a fault.
+QUICK_TWINS = ["conv_cache_per_shape", "small_results_fragment_heap", "cycle_waits_for_gc"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[] if name in QUICK_TWINS or not fixed else [pytest.mark.slow])
+        for name, fixed in ((name, case["expect"] != "healthy") for name, case in CASES.items())
+    ],
+)
+def test_a_fixed_or_healthy_job_has_no_finding(name):
+    found = verdict(name, *([] if CASES[name]["expect"] == "healthy" else ["--fixed"]))
+    assert (found["leaks"], found["diagnoses"]) == ([], [])
+
+
+def advised(finding):
+    return dict(word.rstrip(".,").split("=") for word in finding["advice"].split() if "=" in word)
+
+
+def test_the_advised_setting_cures_the_holes():
+    before = verdict("small_results_fragment_heap")
+    (holes,) = before["diagnoses"]
+    after = verdict("small_results_fragment_heap", **advised(holes))
+    assert after["diagnoses"] == []
+    saved = before["processes"][0]["peak_rss_bytes"] - after["processes"][0]["peak_rss_bytes"]
+    assert saved > 0.7 * holes["bytes"]
+    books = before["processes"][0]["resident"]
+    parts = ["file_bytes", "heap_bytes", "heap_free_bytes", "python_bytes", "unexplained_bytes"]
+    assert sum(books[part] for part in parts) == books["rss_bytes"]
+    assert books["heap_free_bytes"] > 0.5 * holes["bytes"]
+
+
+def test_the_advised_setting_cures_the_cache_by_shape():
+    (leak,) = verdict("conv_cache_per_shape")["leaks"]
+    assert verdict("conv_cache_per_shape", **advised(leak))["leaks"] == []
+
+
+UNREHEARSED = {
+    "moving_average_keeps_graphs": ("average", "autograd graph"),
+    "cached_method_keeps_self": ("Document.norm", "cache"),
+    "producer_outruns_consumer": ("pending.queue[*]", "deque"),
+    "handler_keeps_records": (".handlers[*].records[*]", "list"),
+    "tasks_never_end": ("tasks[*]", "set"),
+    "varying_lengths": None,
+    "generation_with_a_cache": None,
+    "epochs_with_workers_and_checkpoints": None,
+    "bounded_cache_fills": None,
+    "table_is_filled_in_place": None,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", UNREHEARSED)
+def test_jobs_of_other_makes(name):
+    job = TESTS / "jobs/unrehearsed.py"
+    record(sys.executable, job, name)
+    found = finished()
+    assert (len(found["leaks"]), found["diagnoses"]) == (bool(UNREHEARSED[name]), [])
+    for leak in found["leaks"]:
+        path, kind = UNREHEARSED[name]
+        assert leak["site"]["line"] == line_with(job, f"# {name}")
+        assert (path in leak["holder"]["path"], leak["holder"]["kind"]) == (True, kind)
