@@ -122,7 +122,11 @@ def test_rows_add_up_to_their_pool_and_top_counts_within_each(trace):
     for row in found["pools"]:
         for table in ("peak", "live"):
             assert sum(r["bytes"] for r in rows(found, table, row["pool"])) == row[f"{table}_bytes"]
-    assert sorted(row["pool"] for row in summary(trace, "--top", "1")["peak"]) == ["heap", "mmap"]
+    assert sorted(row["pool"] for row in summary(trace, "--top", "1")["peak"]) == [
+        "heap",
+        "mmap",
+        "python",
+    ]
     assert [row["pool"] for row in summary(trace, "--pool", "mmap")["pools"]] == ["mmap"]
 
 

@@ -1,4 +1,4 @@
-"""Leaks in jobs with no optimizer, where the rate is per second."""
+"""Leaks in plain Python."""
 
 import sys
 from pathlib import Path
@@ -8,7 +8,7 @@ from harness import MIB, record, summary, text
 
 LOOP = """import time
 def main():
-    kept, began = [], time.monotonic()
+    kept, others, began = [], [], time.monotonic()
     for index in range(300):
         {}
         time.sleep(0.003)
@@ -38,9 +38,14 @@ def test_a_stall_in_the_middle_hides_no_leak():
 
 def test_suspects_are_ranked_by_growth_and_not_by_size():
     slow = "kept.append(bytes(10_000 if index else 90 << 20))"
-    leaks, _ = loop(f"{slow}\n        kept.append(bytes(50_000))")
+    leaks, _ = loop(f"{slow}\n        others.append(bytes(50_000))")
     assert [leak["site"]["line"] for leak in leaks] == [6, 5]
     assert leaks[1]["bytes"] > 90 * MIB > leaks[0]["bytes"]
+
+
+def test_lines_that_leak_into_one_container_are_one_finding():
+    (leak,), _ = loop("kept.append(bytes(10_000))\n        kept.append(bytes(50_000))")
+    assert [line["site"]["line"] for line in [leak, *leak["others"]]] == [6, 5]
 
 
 @pytest.mark.parametrize(

@@ -14,5 +14,6 @@ def test_format_1():
     assert pool(found, "cuda-reserved", device=0)["live_bytes"] == 600 * MIB
     assert by_line(rows(found, "live", "heap"))[8][1] == 100 + 1, "the blocks and their list"
     assert found["leaks"][0]["source"] == "kept.append(bytes(100_000))"
+    assert (found["leaks"][0]["holder"]["path"], found["steps"]) == ("kept[*]", 100)
     assert [(d["kind"], d["bytes"]) for d in found["diagnoses"]] == [("out-of-memory", 500 * MIB)]
     assert json.loads(text("gpus", trace, "--json"))["rows"][0]["context_bytes"] == 30 * MIB

@@ -1,6 +1,7 @@
 """Workers that copy, the tree's total, limits and kills."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -47,7 +48,8 @@ for epoch in range(2):
     for worker in range(2):
         if not os.fork():
             sum(values); time.sleep(0.8)
-            os.write(1, f"{os.getpid()} {figures('self')['Private_Dirty']} {figures('self')['Pss']}\\n".encode())
+            own = figures("self")
+            os.write(1, f"{os.getpid()} {own['Private_Dirty']} {own['Pss']}\\n".encode())
             time.sleep(0.2); os._exit(0)
     time.sleep(0.7); print(os.getpid(), 0, figures("self")["Pss"], flush=True)
     os.wait(); os.wait()
@@ -80,7 +82,8 @@ def test_a_collection_in_a_worker_copies_the_imports_and_the_advice_cures_it(fir
     library = Path("lib/python3.11/site-packages")
     library.mkdir(parents=True)
     (library / "big.py").write_text("table = [[] for _ in range(1_500_000)]")
-    job = f"import big, gc, os, time; {first}\nos.wait() if os.fork() else (gc.collect(), time.sleep(0.6))"
+    fork = "os.wait() if os.fork() else (gc.collect(), time.sleep(0.6))"
+    job = f"import big, gc, os, time; {first}; {fork}"
     record(sys.executable, "-c", job, PYTHONPATH=library.resolve())
     assert ["gc.freeze()" in copy["advice"] for copy in finished()["diagnoses"]] == [True] * found
 
@@ -122,7 +125,7 @@ def in_cgroup(steps, killer):
     )
     run(
         "unshare",
-        "--map-root-user",
+        *([] if os.geteuid() == 0 else ["--map-root-user"]),
         "--mount",
         "sh",
         "-c",

@@ -64,7 +64,9 @@ def test_a_plain_loop_and_its_profile_are_unchanged_and_explained():
     )
 
 
-@pytest.mark.parametrize("way", ["autocast", "checkpoint", "checkpoint-reentrant"])
+@pytest.mark.parametrize(
+    "way", ["autocast", "checkpoint", pytest.param("checkpoint-reentrant", marks=pytest.mark.slow)]
+)
 def test_other_ways_to_run_the_model(way):
     loops(way)
     check_training()

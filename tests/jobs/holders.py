@@ -34,7 +34,7 @@ class Slotted:
 
 
 class Registry:
-    seen = collections.deque()
+    seen = collections.deque()  # noqa: RUF012
 
 
 class Loop:

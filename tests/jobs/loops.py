@@ -102,7 +102,7 @@ def transformers():
     config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
     model = transformers.GPT2LMHeadModel(config)
     truth["parameters"] = sum(weight.numel() for weight in model.parameters())
-    tokens = [dict.fromkeys(["input_ids", "labels"], list(range(16)))] * (STEPS * 4)
+    tokens = [{key: list(range(16)) for key in ["input_ids", "labels"]}] * (STEPS * 4)
     arguments = transformers.TrainingArguments(
         "out",
         per_device_train_batch_size=2,

@@ -29,7 +29,7 @@ const SMALL_BYTES: usize = 512;
 /// Where these keep their contents. The fields are part of CPython's and NumPy's binary interfaces.
 const LENGTH: usize = 16;
 const LIST_ITEMS: usize = 24;
-const BYTEARRAY_BYTES: usize = 24;
+const BYTEARRAY_BYTES: usize = 32;
 const DICT_KEYS: usize = 32;
 const ARRAY_DATA: usize = 16;
 const ARRAY_BASE: usize = 48;
