@@ -4,6 +4,7 @@ import json
 import sys
 from collections import Counter
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 from harness import MEMANALYZE, TESTS, compiled, line_with, pool, record, run, summary, table, text
@@ -149,3 +150,28 @@ def test_a_layout_that_fails_its_check_costs_detail_and_a_message():
     record(sys.executable, "-c", f"import ctypes; ctypes.CDLL('{library}').make()")
     assert [(row["shape"], row["bytes"]) for row in table("live")] == [([3, 5], 60)]
     assert "No parameters, and no shapes of modules" in text("modules", "trace.bin")
+
+
+def test_every_chart_is_drawn_and_names_from_the_job_stay_text():
+    Path("job.py").write_text("""import torch
+odd = "</text><a>&\\x1b[2J"
+model = torch.nn.Sequential()
+model.add_module(odd, type(odd, (torch.nn.Linear,), {})(64, 64))
+optimizer, kept = torch.optim.SGD(model.parameters()), {odd: []}
+for _ in range(300):
+    with torch.profiler.record_function(odd):
+        kept[odd].append(model(torch.ones(64, 64)))
+    kept[odd][-1].sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+""")
+    record(sys.executable, "job.py")
+    commands = [["live"], ["ops"], ["ops", "--step", "2"], ["modules"], ["--svg", "charts"]]
+    for shown in (text(*command, "trace.bin") for command in commands):
+        assert ("\x1b" in shown, "u{1b}" in shown) == (False, True), shown
+    words = {
+        name: " ".join(ElementTree.parse(f"charts/{name}.svg").getroot().itertext())
+        for name in ["step", "tensors", "lifetimes", "modules", "ops"]
+    }
+    assert all("</text><a>&" in chart for chart in words.values())
+    assert all(mark in words["step"] for mark in ["forward", "backward", "zero_grad"])

@@ -92,3 +92,10 @@ class TestVariedJob:
         assert len([other for other in others if other["command"] == root["command"]]) == 2
         row = self.live(recorded[1], "mapped-tensors", "# LOADS")
         assert row["blocks"] == 2
+
+
+def test_threads_that_take_turns_keep_their_events_in_order():
+    record(sys.executable, TESTS / "jobs/handover.py", MALLOC_ARENA_MAX=1)
+    found = summary("trace.bin", "--top", "0")
+    assert found["warnings"] == [], "an event out of order shows as a release that was missed"
+    assert pool(found, "cpu-tensors")["live_blocks"] == 0

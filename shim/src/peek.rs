@@ -1,5 +1,8 @@
 //! Reads memory that belongs to Python, torch or the loader.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
 pub const PAGE_BYTES: usize = 4096;
 
 /// # Safety
@@ -10,12 +13,22 @@ pub unsafe fn read<T>(address: usize, offset: usize) -> T {
     unsafe { ((address + offset) as *const T).read() }
 }
 
-/// Whether the word at `address` can be read. The kernel tries, so no signal is raised.
+/// Whether the word at `address` can be read. The kernel tries, so no signal is raised. Under an
+/// emulator that does not try, nothing counts as readable.
 pub fn is_readable(address: usize) -> bool {
+    /// No program can map it.
+    const NOWHERE: usize = 1 << 63;
+    static TRIES: AtomicBool = AtomicBool::new(false);
+    let error_for = |address: usize| {
+        // SAFETY: the kernel copies the set in before it refuses the invalid action.
+        unsafe { libc::syscall(libc::SYS_rt_sigprocmask, !0, address, 0usize, 8usize) };
+        std::io::Error::last_os_error().raw_os_error()
+    };
     let _errno = crate::errno::Keep::new();
-    // SAFETY: the kernel copies the set in before it refuses the invalid action, and changes nothing.
-    unsafe { libc::syscall(libc::SYS_rt_sigprocmask, !0, address, 0usize, 8usize) };
-    address >= PAGE_BYTES && std::io::Error::last_os_error().raw_os_error() == Some(libc::EINVAL)
+    if !TRIES.load(Relaxed) {
+        TRIES.store(error_for(NOWHERE) == Some(libc::EFAULT), Relaxed);
+    }
+    TRIES.load(Relaxed) && address != 0 && error_for(address) == Some(libc::EINVAL)
 }
 
 /// The word at a place that may hold anything, or nothing.

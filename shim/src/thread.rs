@@ -13,7 +13,7 @@ use crate::context::native::Stack;
 use crate::context::torch::backward::Maker;
 use crate::context::torch::operator::OpenOperators;
 use crate::hooks::NextShape;
-use crate::recording::Place;
+use crate::recording::{Place, Stamps};
 
 /// A new thread's copy is all zeros, so that must be valid for every field.
 pub struct Thread {
@@ -38,7 +38,7 @@ pub struct Thread {
     /// The size of anyone else's last request if the driver refused it, else 0. It is forgotten
     /// when the operator ends, since the job has had the error by then.
     pub refused_bytes: Cell<usize>,
-    pub last_stamp: Cell<u64>,
+    pub stamps: Stamps,
     pub place: Place,
     pub operators: OpenOperators,
     /// The innermost module that is running, or whose backward pass is; else the root.

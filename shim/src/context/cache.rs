@@ -1,9 +1,9 @@
 //! A thread's memory of the contexts it has met, which spares it the table and its lock.
 //!
-//! A stack mostly shares its outer frames with the one before, so those are only compared. Each
-//! of the rest is one look in a small direct-mapped table.
+//! A stack is often the one before, and else mostly shares its outer frames with that, so those are
+//! only compared. Each of the rest is one look in a small direct-mapped table.
 
-use std::hash::{BuildHasher, Hash};
+use std::hash::BuildHasher;
 
 use bytemuck::Zeroable;
 use memshim_trace::context::{ContextId, Label, NameId};
@@ -17,7 +17,7 @@ use crate::recording::Pen;
 
 /// A deeper stack loses its outer frames, and says so.
 const MAX_DEPTH: usize = 512;
-const EDGE_BITS: u32 = 14;
+const EDGE_BITS: u32 = 13;
 
 /// In place of an instruction's offset, for edges that are no frames.
 const NO_FRAME: i32 = i32::MIN;
@@ -31,6 +31,9 @@ pub struct Cache {
     last_depth: usize,
     /// The epoch and the first context under which `last` was found.
     last_basis: (u32, u32),
+    /// The latest stack, by chance or not: its frames' marks, and its basis and innermost node.
+    marks: [usize; MAX_DEPTH],
+    latest: ((u32, u32), Node),
     edges: Edges,
 }
 
@@ -62,8 +65,33 @@ impl Cache {
     /// The Python frames, and the module that they are in.
     #[inline(never)]
     pub fn stack(&mut self, pen: &mut Pen<'_>, top: Option<Frame>) -> Option<ContextId> {
-        let mut base = backward::base(pen);
+        let base = backward::base(pen);
         let Some((python, top)) = Python::get().zip(top) else { return Some(base) };
+        let basis = (table::epoch(), base.0);
+        if python.has_moved(top, &mut self.marks) || self.latest.0 != basis {
+            // No epoch is 0, so this stands for a stack that is not known or does not count.
+            self.latest.0 = (0, 0);
+            self.latest.1 = self.frames(pen, python, top, base)?;
+            self.latest.0 = if pen.thread.by_chance.is_set() { (0, 0) } else { basis };
+        }
+        let node = self.latest.1;
+        backward::notice(pen, node);
+        steps::notice_stack(pen, node);
+        crate::holders::notice_wish(pen.process);
+        match pen.thread.module.get() {
+            ContextId::ROOT => Some(node.context()),
+            part => self.child(pen, node.context(), Label::Module(part)),
+        }
+    }
+
+    #[inline(never)]
+    fn frames(
+        &mut self,
+        pen: &mut Pen<'_>,
+        python: &Python,
+        top: Frame,
+        mut base: ContextId,
+    ) -> Option<Node> {
         let (depth, whole) = python.walk(top, &mut self.walk);
         if !whole {
             base = self.child(pen, base, Label::FramesLeftOut)?;
@@ -99,23 +127,23 @@ impl Cache {
                 }
             }
         }
-        backward::notice(pen, node);
-        steps::notice_stack(pen, node);
-        crate::holders::notice_wish(pen.process);
-        match pen.thread.module.get() {
-            ContextId::ROOT => Some(node.context()),
-            part => self.child(pen, node.context(), Label::Module(part)),
-        }
+        Some(node)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn child(
         &mut self,
         pen: &mut Pen<'_>,
         parent: ContextId,
         label: Label,
     ) -> Option<ContextId> {
-        self.find(pen, parent, label, |table, pen| table.child(pen, parent, label))
+        // These two come with most operators, and are told apart without a hash.
+        let key = match label {
+            Label::Backing => 0,
+            Label::Module(part) => u64::from(part.0),
+            _ => foldhash::quality::FixedState::default().hash_one(label),
+        };
+        self.find(pen, parent, key, |table, pen| table.child(pen, parent, label))
     }
 
     /// By its text: the name of a backward node is built anew for each call.
@@ -127,26 +155,27 @@ impl Cache {
         label: fn(NameId) -> Label,
         name: &[u8],
     ) -> Option<ContextId> {
-        self.find(pen, parent, (label(NameId(0)), name), |table, pen| {
+        let key = table::hash(name) ^ u64::from(matches!(label(NameId(0)), Label::Backward(_)));
+        self.find(pen, parent, key, |table, pen| {
             let name = table.name(pen, name)?;
             table.child(pen, parent, label(name))
         })
     }
 
     pub fn mark(&mut self, pen: &mut Pen<'_>, name: &[u8]) -> Option<ContextId> {
-        self.find(pen, ContextId::ROOT, name, |table, pen| table.mark(pen, name))
+        self.find(pen, ContextId::ROOT, !table::hash(name), |table, pen| table.mark(pen, name))
     }
 
-    /// The child that a 64-bit hash of `key` stands for.
+    /// The child that `key`, a 64-bit hash, stands for.
     #[inline(always)]
     fn find(
         &mut self,
         pen: &mut Pen<'_>,
         parent: ContextId,
-        key: impl Hash,
+        key: u64,
         define: impl FnOnce(&mut Table, &mut Pen<'_>) -> Option<ContextId>,
     ) -> Option<ContextId> {
-        let code = foldhash::quality::FixedState::default().hash_one(key) as usize;
+        let code = key as usize;
         let define = |table: &mut Table, pen: &mut Pen<'_>| define(table, pen).map(Node::plain);
         self.edges
             .follow(pen, parent, Position { code, offset: NO_FRAME }, define)

@@ -55,9 +55,9 @@ pub fn with<T>(pen: &mut Pen<'_>, define: impl FnOnce(&mut Table, &mut Pen<'_>) 
     let _errno = crate::errno::Keep::new();
     let mut table = lock(pen.process);
     // Even on a coarse clock, what this thread writes next sorts after every definition so far.
-    pen.thread.last_stamp.set(pen.thread.last_stamp.get().max(table.last_stamp));
+    pen.thread.stamps.last.set(pen.thread.stamps.last.get().max(table.last_stamp));
     let defined = define(&mut table, pen);
-    table.last_stamp = pen.thread.last_stamp.get();
+    table.last_stamp = pen.thread.stamps.last.get();
     defined
 }
 

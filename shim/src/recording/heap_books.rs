@@ -6,7 +6,6 @@ use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use memshim_trace::resident::Heap;
-use rustix::time::{ClockId, clock_gettime};
 
 use crate::symbols;
 use crate::thread::Thread;
@@ -37,8 +36,6 @@ impl HeapBooks {
         let (first, due) = times.get_or_insert((now, now));
         (now >= *due).then_some(())?;
         // By the clock on the wall, a thread that lost its core would seem to have worked for long.
-        let cpu_time =
-            || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
         let began = cpu_time();
         // SAFETY: it has no preconditions.
         let books = unsafe { ask() };
@@ -51,4 +48,11 @@ impl HeapBooks {
         // Where another allocator does the work, these books are empty.
         (heap.used_bytes > 0).then_some(heap)
     }
+}
+
+fn cpu_time() -> Duration {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the result may be written.
+    unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut time) };
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }

@@ -4,11 +4,13 @@ mod heap_books;
 mod pen;
 mod process;
 mod seats;
+mod stamps;
 
 pub use heap_books::look_up as look_up_heap_books;
 pub use pen::Pen;
 pub use process::Process;
 pub use seats::Place;
+pub use stamps::Stamps;
 
 use std::sync::atomic::Ordering;
 
@@ -21,6 +23,9 @@ use crate::context;
 use crate::context::python::collector;
 use crate::thread::Thread;
 
+/// A larger block is given its exact time.
+const SMALL_BYTES: usize = 64 << 10;
+
 /// Call it after the real allocation.
 #[inline(always)]
 pub fn allocate(pool: Pool, address: usize, size: usize) {
@@ -29,7 +34,12 @@ pub fn allocate(pool: Pool, address: usize, size: usize) {
         #[inline(always)]
         |pen| {
             let context = context::of_block(pen, size);
-            pen.write(Event::Allocate { pool, address: address as u64, size: size as u64, context })
+            let event =
+                Event::Allocate { pool, address: address as u64, size: size as u64, context };
+            pen.write_at(
+                event,
+                pool == Pool::HEAP && size < SMALL_BYTES && !pen.thread.operators.is_empty(),
+            )
         },
     );
 }
@@ -69,7 +79,8 @@ pub fn release(kind: PoolKind, address: usize) {
         #[inline(always)]
         |pen| {
             note_collection(pen, kind, address);
-            pen.write(Event::Release { kind, address: address as u64 })
+            let event = Event::Release { kind, address: address as u64 };
+            pen.write_at(event, kind == PoolKind::Heap && !pen.thread.operators.is_empty())
         },
     );
 }

@@ -44,9 +44,13 @@ impl<'a> Pen<'a> {
     /// False if the event had to be dropped.
     #[inline(always)]
     pub fn write(&mut self, event: Event<'_>) -> bool {
-        // A thread's stamps rise strictly, so that its events keep their order from chunk to chunk.
-        let stamp = self.process.clock.stamp().max(self.thread.last_stamp.get() + 1);
-        self.thread.last_stamp.set(stamp);
+        self.write_at(event, false)
+    }
+
+    /// As [`Self::write`]. With `may_be_early`, the event may get the time of the one before.
+    #[inline(always)]
+    pub fn write_at(&mut self, event: Event<'_>, may_be_early: bool) -> bool {
+        let stamp = self.thread.stamps.next(&self.process.clock, &self.process.alone, may_be_early);
         loop {
             if self.lane.write(stamp, event) {
                 return true;

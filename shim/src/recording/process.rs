@@ -15,6 +15,7 @@ use rustix::mm::Advice;
 
 use super::heap_books::HeapBooks;
 use super::seats::Seats;
+use super::stamps::Alone;
 use crate::context::Table;
 use crate::context::native::Native;
 use crate::context::steps::Steps;
@@ -25,6 +26,7 @@ use crate::run::Run;
 
 pub struct Process {
     pub clock: Clock,
+    pub alone: Alone,
     pub run: &'static Run,
     pub file: RingFile,
     pub seats: Seats,
@@ -78,6 +80,7 @@ impl Process {
         };
         let process = Box::leak(Box::new(Self {
             clock: run.control.manifest.clock,
+            alone: Alone::default(),
             run,
             file,
             seats: Seats::new(),

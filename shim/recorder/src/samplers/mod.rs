@@ -9,13 +9,11 @@ mod machine;
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::time::Duration;
 
 use copied::Probes;
 use memshim_trace::record::{ProgramId, Record};
 use memshim_trace::resident::{Copied, Machine, Resident, Sample};
 use memshim_trace::ring::clock::{Clock, Rate};
-use rustix::time::{ClockId, clock_gettime};
 
 use crate::drain::Drain;
 use crate::process::{self, ProcessKey};
@@ -173,13 +171,17 @@ impl Samplers {
     }
 }
 
+/// The calling thread's.
+fn cpu_ns() -> Option<u64> {
+    std::fs::read_to_string("/proc/thread-self/schedstat").ok()?.split(' ').next()?.parse().ok()
+}
+
 /// If the thread cannot be started, nothing is ever received.
 fn spawn(clock: Clock) -> (Sender<Walk>, Receiver<Walked>) {
     let ((ask, walks), (answer, walked)) = (mpsc::channel::<Walk>(), mpsc::channel());
-    let cpu_time = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
     _ = std::thread::Builder::new().spawn(move || {
         for Walk { program, process, scan } in walks {
-            let (began, stamp) = (cpu_time(), clock.stamp());
+            let (began, stamp) = (cpu_ns(), clock.stamp());
             let sample = process::full_sample(process.pid);
             let dirty_bytes =
                 sample.and_then(|sample| sample.shares).map_or(0, |shares| shares.dirty_bytes);
@@ -188,7 +190,9 @@ fn spawn(clock: Clock) -> (Sender<Walk>, Receiver<Walked>) {
                 .and_then(|(probes, _)| probes.copied_by(process.pid));
             // A process that has ended meanwhile has given half an answer.
             let (sample, copied) = if process.is_alive() { (sample, copied) } else { (None, None) };
-            let cpu_ns = (cpu_time() - began).as_nanos() as u64;
+            // Where the kernel keeps no such figure, a guess keeps the walks within bounds.
+            let cpu_ns =
+                cpu_ns().zip(began).map_or(10 * MS, |(now, began)| now.saturating_sub(began));
             _ = answer.send(Walked { program, stamp, sample, copied, cpu_ns });
         }
     });

@@ -62,7 +62,7 @@ pub fn extend(pen: &mut Pen<'_>, context: ContextId, size: usize) -> ContextId {
 fn is_sampled(thread: &Thread, size: usize) -> bool {
     let (left, is_due) = thread.bytes_to_sample.get().overflowing_sub(size as u64);
     // The stamp's low bits keep the gaps from falling in step with a loop.
-    let jitter = || thread.last_stamp.get().wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
+    let jitter = || thread.stamps.last.get().wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
     thread.bytes_to_sample.set(if is_due {
         SAMPLE_BYTES / 2 + jitter() % SAMPLE_BYTES
     } else {

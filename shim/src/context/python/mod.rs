@@ -168,6 +168,33 @@ impl Python {
         (count, true)
     }
 
+    /// Brings `marks`, one word for where each frame stands, up to date. Returns whether any differs
+    /// from before, which takes a third of the time of a walk.
+    #[inline]
+    pub fn has_moved(&self, top: Frame, marks: &mut [usize]) -> bool {
+        let Layout { frame_previous, frame_instruction, frame_code, .. } = self.layout;
+        let (mut frame, mut differences) = (top.0.get(), 0);
+        for mark in marks {
+            if frame == 0 {
+                return differences | std::mem::take(mark) != 0;
+            }
+            // SAFETY: `frame` is a live frame of this thread, laid out as the table says.
+            let now = unsafe {
+                let now = match self.layout.inline_frames {
+                    Some(_) => read::<usize>(frame, frame_instruction),
+                    None => {
+                        read::<usize>(frame, frame_code)
+                            ^ (read::<u32>(frame, frame_instruction) as usize) << 44
+                    }
+                };
+                frame = read(frame, frame_previous);
+                now | 1
+            };
+            differences |= now ^ std::mem::replace(mark, now);
+        }
+        true
+    }
+
     /// `top` and its callers.
     pub fn frames(&self, top: Option<Frame>) -> impl Iterator<Item = Frame> {
         let previous = self.layout.frame_previous;

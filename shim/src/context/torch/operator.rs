@@ -147,6 +147,7 @@ fn open(Thread { operators, module, .. }: &Thread, call: Call, top: Option<Frame
     // The engine's scope is told when its node begins. The others only open and close marks.
     if !open.is_engine.get() && !name.starts_with(b"profiler::") {
         recording::with_pen(None, |pen| {
+            pen.thread.stamps.claim(&pen.process.alone);
             let context = context::current(pen);
             // A loop of one operator never shows a frame going back.
             if operators.last.replace(context) == context {
