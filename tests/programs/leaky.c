@@ -7,7 +7,9 @@ void *decode_frame(size_t size) {
     return malloc(size); // LEAKS
 }
 
-static void tidy_work(size_t size) { free(malloc(size)); }
+static void tidy_work(size_t size) {
+    free(malloc(size));
+}
 
 int main(int count, char **words) {
     size_t size = atol(words[1]);

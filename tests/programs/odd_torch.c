@@ -4,7 +4,9 @@
 #include <string.h>
 
 void *alloc_cpu(size_t size) __asm__("_ZN3c109alloc_cpuEm");
-void *alloc_cpu(size_t size) { return malloc(size); }
+void *alloc_cpu(size_t size) {
+    return malloc(size);
+}
 
 void **empty(void **, const int64_t *, size_t, void *, uint64_t, char, short) __asm__(
     "_ZN2at6detail13empty_genericEN3c108ArrayRefIlEEPNS1_9AllocatorENS1_14DispatchKeySetENS1_"

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::rc::Rc;
 
+use memshim_trace::context::ContextId;
 use memshim_trace::pool::PoolKind;
 
 use super::alive::{self, OutOfRange, Storage};
@@ -211,7 +212,11 @@ fn lifetimes(
         life.tensor.born.operators.max(span.start.operators)..end + 1
     };
     // What lives within one operator matters only if that is where the peak is.
-    largest.retain(|life| is_at_peak(life) || operators(life).count() > 1);
+    largest.retain(|life| {
+        is_at_peak(life) || life.freed_by == ContextId::ROOT || operators(life).count() > 1
+    });
+    let most = largest.iter().map(|life| life.tensor.form.size).max().unwrap_or(0);
+    largest.retain(|life| life.tensor.form.size >= most / 100);
     largest.sort_by_key(|life| std::cmp::Reverse((life.tensor.form.size, operators(life).count())));
     largest.truncate(MOST_LIFETIMES);
     largest.sort_by_key(|life| life.tensor.number);

@@ -89,16 +89,17 @@ fn bands(area: &Area<'_>, step: &Step) -> Drawn {
             _ => phases.push((phase, call.index as f64, call.index as f64 + 1.0)),
         }
     }
-    for (phase, start, end) in phases {
+    for &(phase, start, end) in &phases {
         chart.draw_series([Rectangle::new(
             [(start, top), (end - width / 600.0, top * 0.94)],
             GRID.filled(),
         )])?;
         let style = font(14, &INK).pos(Pos::new(HPos::Center, VPos::Center));
-        let label = Text::new(phase.name(), (start.midpoint(end), top * 0.97), style);
-        chart.draw_series(
-            (end - start > width * phase.name().len() as f64 / 125.0).then_some(label),
-        )?;
+        // A narrow band has only its initial.
+        let fits = end - start > width * phase.name().len() as f64 / 125.0;
+        let name = if fits { phase.name() } else { &phase.name()[..1] };
+        let label = Text::new(name, (start.midpoint(end), top * 0.97), style);
+        chart.draw_series((fits || phases.len() <= MOST_MARKS).then_some(label))?;
     }
 
     // The optimizer's step and the loader have a band already.
