@@ -113,8 +113,8 @@ mod tests {
             teeth(&(0..35).map(floor).collect::<Vec<_>>()).iter().map(|tooth| tooth.top).collect()
         };
         assert_eq!(tops(|x| 500 + 7 * (x % 10)), [9, 19, 29]);
-        assert_eq!(tops(|x| 7 * x), [], "a leak");
-        assert_eq!(tops(|x| 70 * (x / 5 % 2)), [], "one block that comes and goes");
-        assert_eq!(tops(|x| x * 7919 % 5), [], "noise");
+        assert_eq!(tops(|x| 7 * x), [0; 0], "a leak");
+        assert_eq!(tops(|x| 70 * (x / 5 % 2)), [0; 0], "one block that comes and goes");
+        assert_eq!(tops(|x| x * 7919 % 5), [0; 0], "noise");
     }
 }
