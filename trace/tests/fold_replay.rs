@@ -137,7 +137,7 @@ impl Naive {
                 Event::Restore { thread: THREAD },
             ],
             Action::Step => {
-                self.steps += 1;
+                self.steps += u64::from(self.at_script_end.is_none());
                 vec![Event::Tick(Signal::Optimizer)]
             }
             Action::ScriptEnd => {

@@ -25,7 +25,7 @@ pub enum BlockChange {
     Born(u64, Block),
     Died(PoolKind, u64),
     /// The tensor at an address has this number in the story, and this size.
-    Numbered(u64, (u64, u64)),
+    Numbered((PoolKind, u64), (u64, u64)),
 }
 
 const SLOT_BITS: u32 = 11;
@@ -50,8 +50,8 @@ fn slot_of(address: u64) -> usize {
 #[derive(Default)]
 pub struct Blocks {
     tables: [Table; PoolKind::ALL.len()],
-    /// By a tensor's address: its number in the story, and its size.
-    pub(super) numbers: Map<u64, (u64, u64)>,
+    /// By a tensor's kind and address: its number in the story, and its size.
+    pub(super) numbers: Map<(PoolKind, u64), (u64, u64)>,
     changes: Vec<BlockChange>,
 }
 
@@ -101,6 +101,14 @@ impl Blocks {
         Some(block)
     }
 
+    /// The number and the size of the tensor at `address`, of whichever kind.
+    pub(super) fn tensor(&self, address: u64) -> Option<(u64, u64)> {
+        PoolKind::ALL
+            .into_iter()
+            .filter(|kind| kind.holds_tensors())
+            .find_map(|kind| self.numbers.get(&(kind, address)).copied())
+    }
+
     pub fn get(&self, kind: PoolKind, address: u64) -> Option<Block> {
         let table = &self.tables[kind as usize];
         let newest =
@@ -135,8 +143,9 @@ impl Blocks {
             for (address, block) in table.young.drain().chain(newest) {
                 changes.push(BlockChange::Born(address, block));
                 if block.pool.kind.holds_tensors() {
-                    let number = self.numbers.get(&address);
-                    changes.extend(number.map(|number| BlockChange::Numbered(address, *number)));
+                    let key = (block.pool.kind, address);
+                    let number = self.numbers.get(&key);
+                    changes.extend(number.map(|number| BlockChange::Numbered(key, *number)));
                 }
                 stale.extend(table.old.insert(address, block).map(|stale| (address, stale)));
             }
@@ -162,11 +171,9 @@ impl Blocks {
             BlockChange::Died(kind, address) => {
                 let table = &mut self.tables[kind as usize];
                 table.old.remove(&address).or_else(|| table.ranges.remove(&address));
-                if kind.holds_tensors() {
-                    self.numbers.remove(&address);
-                }
+                self.numbers.remove(&(kind, address));
             }
-            BlockChange::Numbered(address, number) => _ = self.numbers.insert(address, number),
+            BlockChange::Numbered(key, number) => _ = self.numbers.insert(key, number),
         }
     }
 

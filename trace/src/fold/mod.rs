@@ -143,7 +143,7 @@ impl Fold {
             }
             Event::TensorRelease { kind, address, by } => {
                 let by = self.tree.known(by);
-                self.teller.freed(&mut self.blocks, address, by);
+                self.teller.freed(&mut self.blocks, (kind, address), by);
                 self.release(kind, address);
             }
             Event::Collected { kind, address } => {

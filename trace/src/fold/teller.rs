@@ -4,6 +4,7 @@ use super::Blocks;
 use crate::Map;
 use crate::context::ContextId;
 use crate::module::Weight;
+use crate::pool::PoolKind;
 use crate::story::repeats::Packer;
 use crate::story::{Chapter, Entry, Form};
 
@@ -30,8 +31,8 @@ impl Teller {
 
     pub fn made(&mut self, blocks: &mut Blocks, address: u64, form: Form) {
         // Whatever had this address is gone, even if we did not see it go.
-        self.freed(blocks, address, ContextId::ROOT);
-        blocks.numbers.insert(address, (self.made, form.size));
+        self.freed(blocks, (form.pool.kind, address), ContextId::ROOT);
+        blocks.numbers.insert((form.pool.kind, address), (self.made, form.size));
         self.made += 1;
         if self.forms.len() >= MOST_FORMS {
             self.forms.clear();
@@ -44,8 +45,8 @@ impl Teller {
         self.tell(Entry::Made(number));
     }
 
-    pub fn freed(&mut self, blocks: &mut Blocks, address: u64, by: ContextId) {
-        if let Some((number, _)) = blocks.numbers.remove(&address) {
+    pub fn freed(&mut self, blocks: &mut Blocks, tensor: (PoolKind, u64), by: ContextId) {
+        if let Some((number, _)) = blocks.numbers.remove(&tensor) {
             self.tell(Entry::Freed { ago: self.made - number, by });
         }
     }
@@ -53,15 +54,13 @@ impl Teller {
     /// A slice of a whole data set does not make the data set an input.
     pub fn input(&mut self, blocks: &Blocks, address: u64, bytes: u64) {
         let is_most = |size: u64| size.saturating_sub(bytes) <= (size / 2).max(512);
-        if let Some((number, _)) = blocks.numbers.get(&address).filter(|(_, size)| is_most(*size)) {
+        if let Some((number, _)) = blocks.tensor(address).filter(|(_, size)| is_most(*size)) {
             self.tell(Entry::Input { ago: self.made - number });
         }
     }
 
     pub fn weight(&mut self, blocks: &Blocks, address: u64, weight: Weight) {
-        self.chapter
-            .weights
-            .extend(blocks.numbers.get(&address).map(|(number, _)| (*number, weight)));
+        self.chapter.weights.extend(blocks.tensor(address).map(|(number, _)| (number, weight)));
     }
 
     pub fn close(&mut self, end_ns: u64) -> Option<Chapter> {
