@@ -26,6 +26,6 @@ environment() {
         "${PYTHON:-python3}" -m venv .venv || fail "cannot make .venv; on Debian, install python3-venv"
     fi
     echo "Installing requirements/$1.txt into .venv. With torch, that takes a few minutes and 6 GB."
-    "$python" -m pip install --quiet --requirement "requirements/$1.txt"
+    "$python" -m pip install --quiet --no-compile --requirement "requirements/$1.txt"
     cat requirements/*.txt >"$stamp"
 }

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 import interpreters
+import pytest
 
 TESTS = Path(__file__).resolve().parent
 ROOT = TESTS.parent
@@ -18,8 +19,14 @@ MEMANALYZE = ROOT / "target/release/memanalyze"
 MIB = 1 << 20
 
 
+def slow_but(values, *quick):
+    """Parameters of a test, of which the default run has only the `quick`."""
+    return [pytest.param(v, marks=[] if v in quick else [pytest.mark.slow]) for v in values]
+
+
 def environment(**variables):
-    clean = {name: value for name, value in os.environ.items() if not name.startswith("MEMSHIM")}
+    unwanted = ("MEMSHIM", "PYTHONDONTWRITEBYTECODE")
+    clean = {name: value for name, value in os.environ.items() if not name.startswith(unwanted)}
     return {**clean, "OMP_NUM_THREADS": "1", **{k: str(v) for k, v in variables.items()}}
 
 

@@ -4,7 +4,7 @@ import json
 import sys
 
 import pytest
-from harness import TESTS, finished, line_with, pool, record, summary, text
+from harness import TESTS, finished, line_with, pool, record, slow_but, summary, text
 
 FOLDER = TESTS / "workloads/cases"
 CASES = {
@@ -23,9 +23,7 @@ HOLDERS = {
     "word_cache_unbounded": ("tokenizer.known[*]", "dict"),
     "loader_batches_kept": ("seen[*]", "list"),
     "cycle_waits_for_gc": ("Request.prepare", "cycle"),
-    "small_results_fragment_heap": ("matches[*]", "list"),
 }
-DIAGNOSES = {"cycle": "reference-cycle", "fragmentation": "heap-fragmentation"}
 
 
 def verdict(name, *arguments, **variables):
@@ -37,16 +35,15 @@ def verdict(name, *arguments, **variables):
 def test_a_fault_is_one_finding_with_its_line_rate_and_holder(name):
     case, found = CASES[name], verdict(name)
     (finding,) = found["leaks"] + found["diagnoses"]
-    assert finding.get("kind") == DIAGNOSES.get(case["expect"])
+    assert finding.get("kind") == ("reference-cycle" if case["expect"] == "cycle" else None)
     assert finding["site"]["line"] == line_with(FOLDER / case["file"], "# ALLOCATES")
     holder = finding["holder"]
     assert (holder and (holder["path"], holder["kind"])) == HOLDERS[name]
-    if case["expect"] != "fragmentation":
-        assert finding["pool"] == case["pool"]
-        growth = sum(line["bytes_per_step"] for line in [finding, *finding.get("others", [])])
-        per_iteration = growth * found["steps"] / case["iterations"]
-        slack = 0.05 if case["exact"] else 0.5
-        assert per_iteration == pytest.approx(case["bytes_per_iteration"], rel=slack)
+    assert finding["pool"] == case["pool"]
+    growth = sum(line["bytes_per_step"] for line in [finding, *finding.get("others", [])])
+    per_iteration = growth * found["steps"] / case["iterations"]
+    slack = 0.05 if case["exact"] else 0.5
+    assert per_iteration == pytest.approx(case["bytes_per_iteration"], rel=slack)
     assert max(map(len, text().splitlines())) <= 100
 
 
@@ -59,17 +56,7 @@ def test_one_long_input_is_a_peak_and_no_leak():
     assert pool(found, "cpu-tensors")["peak_step"] == 41
 
 
-# The twins share their code with the faults, so the default run has those most like a fault.
-QUICK_TWINS = ["conv_cache_per_shape", "small_results_fragment_heap", "cycle_waits_for_gc"]
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=[] if name in QUICK_TWINS or not fixed else [pytest.mark.slow])
-        for name, fixed in ((name, case["expect"] != "healthy") for name, case in CASES.items())
-    ],
-)
+@pytest.mark.parametrize("name", slow_but(CASES, "replay_buffer_plateau", "cycle_waits_for_gc"))
 def test_a_fixed_or_healthy_job_has_no_finding(name):
     found = verdict(name, *([] if CASES[name]["expect"] == "healthy" else ["--fixed"]))
     assert (found["leaks"], found["diagnoses"]) == ([], [])
@@ -79,19 +66,31 @@ def advised(finding):
     return dict(word.rstrip(".,").split("=") for word in finding["advice"].split() if "=" in word)
 
 
-def test_the_advised_setting_cures_the_holes():
-    before = verdict("small_results_fragment_heap")
-    (holes,) = before["diagnoses"]
-    after = verdict("small_results_fragment_heap", **advised(holes))
-    assert after["diagnoses"] == []
-    saved = before["processes"][0]["peak_rss_bytes"] - after["processes"][0]["peak_rss_bytes"]
-    assert saved > 0.7 * holes["bytes"]
+def test_holes_in_the_heap_are_named_and_the_advised_setting_cures_them():
+    def resident(found):
+        return found["processes"][0]["peak_rss_bytes"]
+
+    name, setting = "small_results_fragment_heap", {"MALLOC_MMAP_THRESHOLD_": "65536"}
+    after = verdict(name, **setting)
+    # With or without memshim, about half of this job's runs are lucky. The kernel says which.
+    runs = (verdict(name) for _ in range(20))
+    before = next(found for found in runs if resident(found) > resident(after) + (100 << 20))
+    (holes,) = before["leaks"] + before["diagnoses"]
+    assert (holes["kind"], advised(holes), after["diagnoses"]) == (
+        "heap-fragmentation",
+        setting,
+        [],
+    )
+    assert holes["site"]["line"] == line_with(FOLDER / f"{name}.py", "# ALLOCATES")
+    assert holes["holder"]["path"] == "matches[*]"
+    assert holes["bytes"] == pytest.approx(resident(before) - resident(after), rel=0.5)
     books = before["processes"][0]["resident"]
     parts = ["file_bytes", "heap_bytes", "heap_free_bytes", "python_bytes", "unexplained_bytes"]
     assert sum(books[part] for part in parts) == books["rss_bytes"]
     assert books["heap_free_bytes"] > 0.5 * holes["bytes"]
 
 
+@pytest.mark.slow
 def test_the_advised_setting_cures_the_cache_by_shape():
     (leak,) = verdict("conv_cache_per_shape")["leaks"]
     assert verdict("conv_cache_per_shape", **advised(leak))["leaks"] == []

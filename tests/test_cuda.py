@@ -4,7 +4,7 @@ import json
 import sys
 
 import pytest
-from harness import TESTS, by_line, line_with, pool, record, rows, summary
+from harness import TESTS, by_line, line_with, pool, record, rows, slow_but, summary
 
 
 def counters(found, device):
@@ -28,13 +28,15 @@ def test_both_pools_equal_torchs_counters_on_two_devices(standin):
 CASES = TESTS / "workloads/cases"
 
 
+ON_CUDA = sorted(job.stem for job in CASES.glob("*.py") if "--device" in job.read_text())
+
+
 @pytest.mark.parametrize(
-    "job",
-    sorted(job for job in CASES.glob("*.py") if "--device" in job.read_text()),
-    ids=lambda job: job.stem,
+    "name", slow_but(ON_CUDA, "metric_sum_keeps_graph", "view_pins_storage", "cycle_waits_for_gc")
 )
-def test_a_case_names_the_same_line_on_cuda_as_on_the_cpu(standin, job):
+def test_a_case_names_the_same_line_on_cuda_as_on_the_cpu(standin, name):
     """test_cases.py has the same lines on the CPU."""
+    job = CASES / f"{name}.py"
     record(sys.executable, job, "--device", "cuda", **standin)
     found = summary()
     guilty = found["leaks"] + found["diagnoses"]

@@ -5,7 +5,7 @@ import math
 import sys
 
 import pytest
-from harness import TESTS, line_with, record, run, summary, table
+from harness import TESTS, line_with, record, run, slow_but, summary, table
 from versions import TORCHES, environment_of
 
 JOB = TESTS / "jobs/loops.py"
@@ -65,7 +65,7 @@ def test_a_plain_loop_and_its_profile_are_unchanged_and_explained():
 
 
 @pytest.mark.parametrize(
-    "way", ["autocast", "checkpoint", pytest.param("checkpoint-reentrant", marks=pytest.mark.slow)]
+    "way", slow_but(["autocast", "checkpoint", "checkpoint-reentrant"], "checkpoint")
 )
 def test_other_ways_to_run_the_model(way):
     loops(way)
@@ -85,6 +85,7 @@ def test_accumulation_counts_the_steps_of_the_optimizer():
     assert bytes_of("gradient", 2) == WEIGHT_BYTES
 
 
+@pytest.mark.slow
 def test_a_step_that_the_scaler_skips_counts():
     loops("scaler")
     assert steps() == ("optimizer", 7)
@@ -104,7 +105,7 @@ def test_the_trainer_of_transformers():
     assert table("modules")[0]["parameters"] == truth["parameters"], "tied weights count once"
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", slow_but(["aot_eager", "inductor"], "aot_eager"))
 def test_compiling_is_unchanged_and_has_its_steps(backend, tmp_path):
     def job(runner):
         cache = tmp_path / runner.__name__

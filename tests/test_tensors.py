@@ -7,7 +7,19 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from harness import MEMANALYZE, TESTS, compiled, line_with, pool, record, run, summary, table, text
+from harness import (
+    MEMANALYZE,
+    TESTS,
+    compiled,
+    line_with,
+    pool,
+    record,
+    run,
+    slow_but,
+    summary,
+    table,
+    text,
+)
 
 # The bytes that autograd saves, by `saved_tensors_hooks`: distinct storages, with the input and
 # without parameters and buffers.
@@ -26,10 +38,7 @@ def by_role(rows):
     return totals
 
 
-@pytest.mark.parametrize(
-    "name",
-    [n if n == "mobilenet_v3_large" else pytest.param(n, marks=pytest.mark.slow) for n in SAVED],
-)
+@pytest.mark.parametrize("name", slow_but(SAVED, "mobilenet_v3_large"))
 def test_a_vision_model_has_torchs_own_figures(name):
     truth = json.loads(run(sys.executable, TESTS / "jobs/vision_truth.py", name).stdout)
     record(sys.executable, TESTS / "workloads/vision_step.py", "--model", name, "--steps", 2)

@@ -47,6 +47,7 @@ def test_the_logger_leak_is_the_first_suspect():
     assert (len(found["leaks"]), found["diagnoses"]) == (1, [])
 
 
+@pytest.mark.slow
 def test_the_fixed_logger_has_no_suspect():
     record(sys.executable, TESTS / "workloads/logger_leak.py", "--fixed")
     assert (summary()["leaks"], summary()["diagnoses"]) == ([], [])

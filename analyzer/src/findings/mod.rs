@@ -161,14 +161,7 @@ impl Summary {
                 || self.cycles.is_empty()
         });
         self.recurring.extend(recurring);
-        if let Some(mut holes) = resident::fragmentation::of(sites.program) {
-            let on_heap =
-                |leak: &Leak| matches!(leak.pool.kind, PoolKind::Heap | PoolKind::CpuTensors);
-            let pins =
-                leaks.iter().position(|leak| on_heap(leak) && leak.amount.bytes < holes.bytes / 8);
-            holes.pins = pins.map(|index| leaks.remove(index));
-            self.fragmentation.push(holes);
-        }
+        self.fragmentation.extend(resident::fragmentation::of(sites.program, &mut leaks));
         for error in out_of_memory::of(sites) {
             // A leak can fill a GPU before the run is long enough to be judged as a whole.
             if let Cause::Leak(leak, _) = &error.cause

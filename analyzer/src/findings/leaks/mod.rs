@@ -62,7 +62,8 @@ pub struct Leak {
     pub floor: Vec<(f64, u64)>,
     /// The floor rose this many times between the first and the last entry of `floor`.
     pub rises: usize,
-    /// When the growth that was judged ends.
+    /// When the growth that was judged begins and ends.
+    pub since_ns: u64,
     pub until_ns: u64,
     /// Events were lost, and a lost release looks like growth.
     pub is_doubtful: bool,
@@ -273,6 +274,7 @@ fn judge(sites: &Sites<'_>, parts: &[&Series], axis: &Axis, ended_well: bool) ->
             || held.iter().any(|(series, part)| {
                 series.pool == Pool::PYTHON && part.bytes > amount.bytes / 100
             }),
+        since_ns: span.first()?.start_ns,
         until_ns,
         holder,
         others: Vec::new(),

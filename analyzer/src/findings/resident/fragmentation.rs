@@ -4,6 +4,7 @@
 //! keeps the next large one from fitting there, and so the heap gets more and more holes.
 
 use memshim_trace::model::Program;
+use memshim_trace::pool::PoolKind;
 use memshim_trace::resident::Heap;
 
 use crate::findings::Leak;
@@ -23,26 +24,51 @@ pub struct Fragmentation {
     pub pins: Option<Leak>,
 }
 
-pub fn of(program: &Program) -> Option<Fragmentation> {
-    let end_ns = program.script_end_ns.unwrap_or(u64::MAX);
-    let heaps: Vec<_> = program.heaps.iter().filter(|(at_ns, _)| *at_ns <= end_ns).collect();
+type Reading = (u64, Heap);
+
+/// The readings over which the holes grew steadily.
+fn steady_span(heaps: &[Reading]) -> Option<&[Reading]> {
     // The test is for a series that begins with the growth, and not with the imports' small change.
     let most = heaps.iter().map(|(_, heap)| heap.free_bytes).max()?;
-    let heaps =
-        &heaps[heaps.iter().rposition(|(_, heap)| heap.free_bytes == most).and_then(|top| {
-            heaps[..top].iter().rposition(|(_, heap)| heap.free_bytes < most / 10)
-        })?..];
+    let top = heaps.iter().rposition(|(_, heap)| heap.free_bytes == most)?;
+    let heaps = &heaps[heaps[..top].iter().rposition(|(_, heap)| heap.free_bytes < most / 10)?..];
     let order: Vec<_> = (0..heaps.len()).map(|index| index as f64).collect();
     let seconds: Vec<_> = heaps.iter().map(|(at_ns, _)| *at_ns as f64 / 1e9).collect();
     let free: Vec<_> = heaps.iter().map(|(_, heap)| heap.free_bytes).collect();
     let growth =
         [seconds, order].iter().find_map(|progress| steady::growth(progress, &free, true))?;
+    Some(&heaps[growth.start..=growth.end])
+}
 
-    let (&(from_ns, first), &(to_ns, last)) = (heaps[growth.start], heaps[growth.end]);
+/// Whether a small block spoils a hole is a matter of luck, so the holes may grow in fits. While
+/// such blocks keep coming, that is enough.
+fn span_of<'a>(heaps: &'a [Reading], pins: &Leak) -> Option<&'a [Reading]> {
+    let [from, to] =
+        [pins.since_ns, pins.until_ns].map(|ns| heaps.partition_point(|(at_ns, _)| *at_ns <= ns));
+    let span = heaps.get(from.saturating_sub(1)..to)?;
+    let kept = steady::kept(&span.iter().map(|(_, heap)| heap.free_bytes).collect::<Vec<_>>());
+    (kept.windows(2).filter(|pair| pair[1] - pair[0] >= 1 << 20).count() >= 3).then_some(span)
+}
+
+/// A leak that is small beside the holes is taken out of `leaks`, as their cause.
+pub fn of(program: &Program, leaks: &mut Vec<Leak>) -> Option<Fragmentation> {
+    let end_ns = program.script_end_ns.unwrap_or(u64::MAX);
+    let heaps = &program.heaps[..program.heaps.partition_point(|(at_ns, _)| *at_ns <= end_ns)];
+    let on_heap = |leak: &Leak| matches!(leak.pool.kind, PoolKind::Heap | PoolKind::CpuTensors);
+    let in_fits = leaks.iter().filter(|leak| on_heap(leak) && leak.amount.bytes < LEAST_BYTES / 8);
+    let holes = steady_span(heaps)
+        .into_iter()
+        .chain(in_fits.filter_map(|leak| span_of(heaps, leak)))
+        .find_map(|span| judge(program, span))?;
+    let pins = leaks.iter().position(|leak| on_heap(leak) && leak.amount.bytes < holes.bytes / 8);
+    Some(Fragmentation { pins: pins.map(|index| leaks.remove(index)), ..holes })
+}
+
+fn judge(program: &Program, span: &[Reading]) -> Option<Fragmentation> {
+    let (&(from_ns, first), &(to_ns, last)) = span.first().zip(span.last())?;
     // By the last reading the job may have let go of a leak, and that is no hole.
-    let span = &heaps[growth.start..=growth.end];
     let most_used =
-        |heaps: &[&(u64, Heap)]| heaps.iter().map(|(_, heap)| heap.used_bytes).max().unwrap_or(0);
+        |heaps: &[Reading]| heaps.iter().map(|(_, heap)| heap.used_bytes).max().unwrap_or(0);
     let used_bytes = most_used(span) - most_used(&span[..span.len().div_ceil(5)]);
     let bytes = last
         .free_bytes
