@@ -84,17 +84,9 @@ fn judge(sites: &Sites<'_>, pool: Pool, freed: Freed) -> Option<Cycle> {
     let ((from_ns, _), later) = freed.collections.split_first()?;
     let (to_ns, bytes) =
         (later.last()?.0, later.iter().map(|(_, amount)| *amount).sum::<Amount>().bytes as f64);
-    let between = program
-        .history
-        .points()
-        .iter()
-        .filter(|point| (from_ns + 1..=to_ns).contains(&point.end_ns));
-    let steps = program
-        .ticks
-        .best()
-        .map(|signal| between.map(|point| point.ticks(signal) as f64).sum::<f64>());
+    let steps = program.steps_between(*from_ns, to_ns);
     // A job that collects at every step lets nothing pile up.
-    steps.is_none_or(|steps| steps == 0.0 || steps >= 2.0 * later.len() as f64).then_some(())?;
+    steps.is_none_or(|steps| steps >= 2.0 * later.len() as f64).then_some(())?;
 
     let mut contexts: Vec<_> = freed.contexts.keys().copied().collect();
     contexts.sort_by_key(|context| (std::cmp::Reverse(freed.contexts[context]), *context));
@@ -105,7 +97,7 @@ fn judge(sites: &Sites<'_>, pool: Pool, freed: Freed) -> Option<Cycle> {
         holder: holder::of(program, pool, &contexts).filter(|holder| holder.kind == Kind::Cycle),
         collections: freed.collections.len(),
         most,
-        bytes_per_step: steps.filter(|steps| *steps > 0.0).map(|steps| bytes / steps),
+        bytes_per_step: steps.map(|steps| bytes / steps),
         bytes_per_second: bytes / (to_ns.saturating_sub(*from_ns).max(1) as f64 / 1e9),
     })
 }

@@ -195,10 +195,14 @@ impl Program {
         self.contexts.get((id.0 as usize).checked_sub(1)?).copied()
     }
 
+    /// `id` and its ancestors, ending with the root.
+    pub fn lineage(&self, id: ContextId) -> impl Iterator<Item = ContextId> + '_ {
+        std::iter::successors(Some(id), |id| Some(self.context(*id)?.parent))
+    }
+
     /// The labels from `id` up to the root, so the innermost comes first.
     pub fn labels(&self, id: ContextId) -> impl Iterator<Item = Label> + '_ {
-        let path = std::iter::successors(self.context(id), |context| self.context(context.parent));
-        path.map(|context| context.label)
+        self.lineage(id).filter_map(|id| Some(self.context(id)?.label))
     }
 
     pub fn source(&self, file: NameId, line: u32) -> Option<&str> {
@@ -293,6 +297,17 @@ impl Program {
             self.pools.values_mut().for_each(PoolState::note_script_end);
         }
         Ok(())
+    }
+
+    /// The steps that ended after `from_ns` and by `to_ns`, if any did.
+    pub fn steps_between(&self, from_ns: u64, to_ns: u64) -> Option<f64> {
+        let signal = self.ticks.best()?;
+        let within = self
+            .history
+            .points()
+            .iter()
+            .filter(|point| from_ns < point.end_ns && point.end_ns <= to_ns);
+        Some(within.map(|point| point.ticks(signal) as f64).sum()).filter(|steps| *steps > 0.0)
     }
 
     /// The signal that gives the program its steps, and their number.

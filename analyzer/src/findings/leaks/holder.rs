@@ -56,8 +56,7 @@ fn in_look(program: &Program, look: &Look, pool: Pool, contexts: &[ContextId]) -
     // By path, with all below it: what was found, and the bytes of that in use.
     let mut sums = BTreeMap::<ContextId, (Amount, u64)>::new();
     for holding in rows.iter().flat_map(|row| &row.paths) {
-        for id in std::iter::successors(Some(holding.path), |id| Some(program.context(*id)?.parent))
-        {
+        for id in program.lineage(holding.path) {
             let (amount, used) = sums.entry(id).or_default();
             (*amount, *used) = (*amount + holding.amount, used.saturating_add(holding.used_bytes));
         }
@@ -84,7 +83,7 @@ fn in_look(program: &Program, look: &Look, pool: Pool, contexts: &[ContextId]) -
 }
 
 fn describe(program: &Program, path: ContextId, is_graph: bool, is_view: bool) -> Option<Holder> {
-    let ids = std::iter::successors(Some(path), |id| Some(program.context(*id)?.parent));
+    let ids = program.lineage(path);
     let mut steps: Vec<_> = ids
         .filter_map(|id| {
             let Label::Path { link, name, class } = program.context(id)?.label else { return None };

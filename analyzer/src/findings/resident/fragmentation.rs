@@ -89,21 +89,12 @@ fn judge(program: &Program, span: &[Reading]) -> Option<Fragmentation> {
         && used_bytes <= bytes / 4
         && after.saturating_sub(before) >= bytes / 4;
 
-    let within = program
-        .history
-        .points()
-        .iter()
-        .filter(|point| (from_ns.saturating_add(1)..=to_ns).contains(&point.end_ns));
-    let steps = program
-        .ticks
-        .best()
-        .map(|signal| within.map(|point| point.ticks(signal) as f64).sum::<f64>());
     is_real.then(|| Fragmentation {
         pid: program.identity.pid,
         bytes,
         used_bytes,
         bytes_per_second: bytes as f64 / (to_ns.saturating_sub(from_ns).max(1) as f64 / 1e9),
-        bytes_per_step: steps.filter(|steps| *steps > 0.0).map(|steps| bytes as f64 / steps),
+        bytes_per_step: program.steps_between(from_ns, to_ns).map(|steps| bytes as f64 / steps),
         pins: None,
     })
 }
