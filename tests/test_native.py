@@ -1,5 +1,6 @@
 """Native stacks, against programs whose leaking function is known."""
 
+import os
 import shutil
 import sys
 
@@ -38,6 +39,7 @@ def test_on_request_an_extension_has_its_frames_below_those_of_python():
 def test_a_program_that_was_rebuilt_gives_addresses_and_no_wrong_name():
     shutil.copy(compiled("leaky.c", "-g", "-fomit-frame-pointer"), "job")
     record("./job", 50_000)
+    os.remove("job")
     shutil.copy(compiled("family.c"), "job")
     site = summary()["leaks"][0]["site"]
     assert (site["function"], site["line"]) == (hex(site["offset"]), None)

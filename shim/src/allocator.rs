@@ -7,15 +7,20 @@
 
 use std::alloc::{GlobalAlloc, Layout};
 use std::cell::UnsafeCell;
+use std::hash::Hash;
 use std::ptr::null_mut;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
+use memshim_trace::Map;
 use rustix::mm::{self, MapFlags, MremapFlags, ProtFlags};
 
 const LARGE_BYTES: usize = 32 << 10;
 const ARENA_BYTES: usize = 256 << 10;
 const PAGE_BYTES: usize = 4096;
+
+/// So many entries are a large block.
+const FIRST_CAPACITY: usize = 4096;
 
 #[repr(align(4096))]
 struct Arena(UnsafeCell<[u8; ARENA_BYTES]>);
@@ -41,6 +46,20 @@ pub fn from_arena(size: usize, align: usize) -> *mut u8 {
 pub fn arena_bytes_from(block: *const u8) -> Option<usize> {
     let offset = block.addr().wrapping_sub(ARENA.0.get().addr());
     (offset < ARENA_BYTES).then(|| ARENA_BYTES - offset)
+}
+
+/// Never aborts, never passes `most`, and stays out of the arena.
+pub fn push<T>(all: &mut Vec<T>, one: T, most: usize) -> Option<()> {
+    (all.len() < most).then_some(())?;
+    all.try_reserve(if all.capacity() == 0 { FIRST_CAPACITY } else { 1 }).ok()?;
+    all.push(one);
+    Some(())
+}
+
+/// Makes sure that one more entry fits, on the terms of [`push`].
+pub fn reserve<K: Hash + Eq, V>(map: &mut Map<K, V>, most: usize) -> Option<()> {
+    (map.len() < most).then_some(())?;
+    map.try_reserve(if map.capacity() == 0 { FIRST_CAPACITY } else { 1 }).ok()
 }
 
 struct Allocator;

@@ -54,6 +54,9 @@ pub struct Thread {
     pub next_shape: NextShape,
     /// Until the next small block gets a native stack.
     pub bytes_to_sample: Cell<u64>,
+    /// Until the next is a sample of the heap, and whether that has been drawn yet.
+    pub heap_bytes_to_sample: Cell<u64>,
+    pub samples_heap: Cell<bool>,
     pub stack: Stack,
 }
 

@@ -10,6 +10,9 @@ use crate::holder::Link;
 /// A program has at most this many contexts, and as many names.
 pub const MAX_CONTEXTS: u32 = 1 << 21;
 
+/// No context has more ancestors.
+pub const MAX_DEPTH: u16 = 2048;
+
 /// A longer name keeps only its end, which is the telling part of a path.
 pub const MAX_NAME_BYTES: usize = 1024;
 

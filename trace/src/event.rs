@@ -135,4 +135,7 @@ pub enum BlindSpot {
     UnknownGraph,
     /// Native stacks were asked for, but the C library cannot say where code lies.
     NoUnwinding,
+    /// `MEMSHIM_HEAP=sampled`, and `off`.
+    HeapSampled,
+    HeapOff,
 }

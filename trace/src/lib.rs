@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! Event -> ring -> fold -> Record -> file -> model::Trace
+//!                                    file -> thin -> a smaller file
 //! ```
 
 pub mod context;
@@ -18,8 +19,10 @@ pub mod record;
 pub mod resident;
 pub mod ring;
 pub mod shape;
+pub mod size;
 pub mod steps;
 pub mod story;
+pub mod thin;
 
 /// A map that needs neither a random seed nor thread-local storage, so that hooks can use it.
 pub type Map<K, V> = hashbrown::HashMap<K, V, foldhash::fast::FixedState>;

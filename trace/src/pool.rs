@@ -5,6 +5,9 @@ use std::ops::{Add, AddAssign, Sub, SubAssign};
 
 use serde::{Deserialize, Serialize};
 
+/// What a sample of a pool's smaller blocks stands for.
+pub const SAMPLE_BYTES: u64 = 32 << 10;
+
 /// A kind of memory. The order is part of the file format: add at the end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum PoolKind {

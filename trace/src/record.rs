@@ -12,7 +12,7 @@ use crate::module::Fact;
 use crate::pool::{Amount, Pool, PoolKind};
 use crate::resident::{Machine, Resident};
 use crate::steps::Signal;
-use crate::story::Chapter;
+use crate::story::{Chapter, Opening};
 
 /// Ids count up from 0 in the order of the [`Record::Program`]s.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -42,23 +42,53 @@ pub enum Record {
     Collected(ProgramId, Collected),
     Resident(ProgramId, Resident),
     Machine(Machine),
+    /// The chapters that follow belong to this volume.
+    Volume(ProgramId, Opening),
+    /// To keep the size limit, only this ended program's totals were kept.
+    Reduced(ProgramId),
     /// Nothing follows.
     Finished(Finish),
 }
 
 impl Record {
     /// Records with a higher tag come from a newer memshim, and are skipped.
-    pub const LAST_TAG: u8 = 17;
+    pub const LAST_TAG: u8 = 19;
+
+    /// The program that it is about, if that has been announced before.
+    pub fn program(&self) -> Option<ProgramId> {
+        use Record::*;
+        match *self {
+            Run(_) | Program(_) | Untraced(_) | Machine(_) | Finished(_) => None,
+            Names(id, _)
+            | Contexts(id, _)
+            | Sources(id, _)
+            | Interval(id, _)
+            | Lost(id, _)
+            | Blind(id, _)
+            | Ended(id, _)
+            | Gpu(id, _)
+            | Story(id, _)
+            | Module(id, ..)
+            | Look(id, _)
+            | Collected(id, _)
+            | Resident(id, _)
+            | Volume(id, _)
+            | Reduced(id) => Some(id),
+        }
+    }
 }
 
 /// The first record.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Run {
     pub id: u64,
     pub started_unix_s: u64,
     pub root_pid: u32,
     /// The folder that holds the rings while the run lasts.
     pub spool: Vec<u8>,
+    pub host: Vec<u8>,
+    /// How often the file has been thinned.
+    pub generation: u32,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -97,6 +127,18 @@ pub struct Interval {
     pub script_ran: bool,
     /// The pools that had events.
     pub pools: Vec<PoolChange>,
+    /// If it was merged from several, the sum of their weights.
+    pub merged_weight: Option<u64>,
+}
+
+impl Interval {
+    /// Its claim to a point of its own in a history. One in which a step ends weighs more, so that
+    /// a long start-up is thinned before a short loop.
+    pub fn weight(&self, steps: Option<Signal>) -> u64 {
+        let has_step =
+            self.ticks.iter().any(|(signal, ticks)| Some(*signal) == steps && *ticks > 0);
+        self.merged_weight.unwrap_or(if has_step { 32 } else { 1 }).min(1 << 40)
+    }
 }
 
 /// The event that closed an interval.
@@ -130,6 +172,25 @@ pub struct ContextChange {
     pub dip: Option<Amount>,
     /// What it held at `peak_ns`, if that is not `live`.
     pub at_peak: Option<Amount>,
+}
+
+impl ContextChange {
+    /// `None` if there is no news.
+    #[inline]
+    pub fn between(
+        context: ContextId,
+        (opening, floor, live): (Amount, Amount, Amount),
+        at_peak: Amount,
+    ) -> Option<Self> {
+        let dip = (floor != opening.floor(live)).then_some(floor);
+        let at_peak = (at_peak != live).then_some(at_peak);
+        (live != opening || dip.is_some() || at_peak.is_some()).then_some(Self {
+            context,
+            live,
+            dip,
+            at_peak,
+        })
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::context::ContextId;
+use crate::record::Interval;
 
 /// A signal with fewer ticks may belong to the job's set-up.
 const LEAST_TICKS: u64 = 5;
@@ -18,6 +19,15 @@ pub enum Signal {
     Model,
     /// A frame has gone back, to this context or to another of that frame.
     Loop(ContextId),
+}
+
+pub fn add_ticks(counts: &mut Vec<(Signal, u64)>, more: impl IntoIterator<Item = (Signal, u64)>) {
+    for (signal, ticks) in more {
+        match counts.iter_mut().find(|(own, _)| *own == signal) {
+            Some((_, own)) => *own = own.saturating_add(ticks),
+            None => counts.push((signal, ticks)),
+        }
+    }
 }
 
 /// The ticks of each signal so far.
@@ -64,7 +74,14 @@ impl Tally {
         ticks
     }
 
-    pub fn pass_time(&mut self, now_ns: u64) {
+    pub fn pass_interval(&mut self, interval: &Interval) {
+        self.pass_time(if interval.script_ran { interval.end_ns } else { 0 });
+        for &(signal, ticks) in &interval.ticks {
+            self.add(signal, ticks, interval.end_ns);
+        }
+    }
+
+    fn pass_time(&mut self, now_ns: u64) {
         self.now_ns = self.now_ns.max(now_ns);
     }
 

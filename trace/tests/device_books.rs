@@ -27,7 +27,7 @@ proptest! {
         wishes in proptest::collection::vec((0..PAGES * PAGE, 1..25u64), 0..40),
         expandable: bool,
     ) {
-        let mut fold = Fold::new(ProgramId(0), 0);
+        let mut fold = Fold::new(ProgramId(0), 0, u64::MAX);
         fold.apply(0, Event::Context(Context { parent: ContextId::ROOT, label: Label::Backing }));
         let reserved = Pool::on(PoolKind::CudaReserved, 0);
         for address in (0..PAGES).map(|page| page * PAGE) {

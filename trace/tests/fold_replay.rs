@@ -165,7 +165,7 @@ fn record(actions: &[Action], naive: &mut Naive) -> (Vec<u8>, Vec<usize>) {
     let id = ProgramId(0);
     let mut file = Vec::new();
     Writer::create(&mut file).append(&[Record::Program(Program::default())]).unwrap();
-    let (mut fold, mut copy, mut now_ns) = (Fold::new(id, 0), Blocks::default(), 0);
+    let (mut fold, mut copy, mut now_ns) = (Fold::new(id, 0, u64::MAX), Blocks::default(), 0);
     for parent in (0..CONTEXTS).map(ContextId) {
         fold.apply(0, Event::Context(Context { parent, label: Label::Backing }));
     }
@@ -214,9 +214,9 @@ proptest! {
         prop_assert!(program.pools.keys().eq(naive.allocated.keys()));
 
         let (mut tensors, mut highs) = (Vec::new(), BTreeMap::new());
-        for entry in program.story.entries() {
+        for entry in program.story.last().entries() {
             match entry {
-                Entry::Made(form) => tensors.push(Some(program.story.forms[form as usize])),
+                Entry::Made(form) => tensors.push(Some(program.story.last().opening.forms[form as usize])),
                 Entry::Freed { ago, .. } => {
                     let number = tensors.len() - ago as usize;
                     prop_assert!(tensors[number].take().is_some());
@@ -233,13 +233,55 @@ proptest! {
             prop_assert_eq!(high, bytes(&naive.peaks[&pool]), "the story tells the same");
         }
 
-        let mut live = naive.at_script_end.clone().unwrap_or(naive.contents());
-        for (pool, state) in &program.pools {
-            prop_assert_eq!(state.allocated, naive.allocated[pool]);
-            prop_assert_eq!(state.missed_releases, 0);
-            prop_assert_eq!(state.peak_bytes, bytes(&naive.peaks[pool]));
-            prop_assert_eq!(&Contents::from_iter(state.peak()), &naive.peaks[pool]);
-            prop_assert_eq!(Contents::from_iter(program.live(*pool)), live.remove(pool).unwrap_or_default());
+        agree(program, &naive)?;
+    }
+}
+
+fn agree(program: &memshim_trace::model::Program, naive: &Naive) -> Result<(), TestCaseError> {
+    let mut live = naive.at_script_end.clone().unwrap_or(naive.contents());
+    for (pool, state) in &program.pools {
+        prop_assert_eq!(state.allocated, naive.allocated[pool]);
+        prop_assert_eq!(state.missed_releases, 0);
+        prop_assert_eq!(state.peak_bytes, bytes(&naive.peaks[pool]));
+        prop_assert_eq!(&Contents::from_iter(state.peak()), &naive.peaks[pool]);
+        prop_assert_eq!(
+            Contents::from_iter(program.live(*pool)),
+            live.remove(pool).unwrap_or_default()
+        );
+    }
+    Ok(())
+}
+
+/// As harshly as can be.
+fn thinned(file: &[u8]) -> Vec<u8> {
+    memshim_trace::thin::thin(|| Ok(file), || Ok(Vec::new()), 0).unwrap().output().clone()
+}
+
+proptest! {
+    #![proptest_config(seeded(40))]
+
+    #[test]
+    fn thinning_twice_keeps_every_total_and_the_contents_of_every_peak(actions in actions(4000)) {
+        let mut naive = Naive::default();
+        let (file, _) = record(&actions, &mut naive);
+        let [whole, thin] = [file.clone(), thinned(&thinned(&file))].map(|file| Trace::read(&file[..]).unwrap());
+        let (whole, thin) = (&whole.programs[0], &thin.programs[0]);
+        agree(thin, &naive)?;
+        prop_assert_eq!(thin.ticks.steps(Signal::Optimizer), naive.steps);
+        prop_assert!(thin.history.points().len() < 140);
+        let lowest = |program: &memshim_trace::model::Program, until_ns: u64| {
+            let late = program.history.points().iter().filter(|point| point.end_ns > until_ns);
+            let levels = late.flat_map(|point| &point.pools).flat_map(|pool| pool.levels.iter().map(|level| ((pool.pool, level.context), level)));
+            levels.fold(BTreeMap::new(), |mut floors, (key, level)| {
+                let floor = floors.entry(key).or_insert(level.floor);
+                *floor = level.floor.floor(*floor);
+                floors
+            })
+        };
+        let middle_ns = thin.history.points()[thin.history.points().len() / 2..].first().map_or(0, |point| point.end_ns);
+        let floors = lowest(whole, middle_ns);
+        for (key, floor) in lowest(thin, middle_ns) {
+            prop_assert_eq!(floor, floors[&key]);
         }
     }
 }
@@ -311,7 +353,7 @@ fn thinning_keeps_a_spike_and_a_dip_of_one_event() {
 
 #[test]
 fn an_address_taken_twice_is_counted_as_a_missed_release() {
-    let mut fold = Fold::new(ProgramId(0), 0);
+    let mut fold = Fold::new(ProgramId(0), 0, u64::MAX);
     let mut records = vec![Record::Program(Program::default())];
     for (size, checkpoint) in [(1, false), (20, true), (300, true)] {
         fold.apply(

@@ -13,7 +13,7 @@ use memshim_trace::record::*;
 use memshim_trace::resident::{Cgroup, Copied, Heap, Machine, Resident, Sample, Shares};
 use memshim_trace::shape::Shape;
 use memshim_trace::steps::Signal;
-use memshim_trace::story::{Chapter, Entry, Form};
+use memshim_trace::story::{Chapter, Entry, Form, Opening};
 
 /// Every number is different, so that no two fields can change places unnoticed.
 fn format_1() -> Vec<Record> {
@@ -107,7 +107,14 @@ fn format_1() -> Vec<Record> {
     };
 
     let mut records = vec![
-        Record::Run(Run { id: 1, started_unix_s: 2, root_pid: 3, spool: b"spool".into() }),
+        Record::Run(Run {
+            id: 1,
+            started_unix_s: 2,
+            root_pid: 3,
+            spool: b"spool".into(),
+            host: b"host".into(),
+            generation: 120,
+        }),
         Record::Program(Program {
             number: 4,
             pid: 5,
@@ -137,6 +144,7 @@ fn format_1() -> Vec<Record> {
                 ticks: signals.into_iter().zip(76..).collect(),
                 script_ran: true,
                 pools: vec![change.clone()],
+                merged_weight: Some(121),
             },
         )
     }));
@@ -152,6 +160,8 @@ fn format_1() -> Vec<Record> {
             BlindSpot::UnknownTensors,
             BlindSpot::UnknownGraph,
             BlindSpot::NoUnwinding,
+            BlindSpot::HeapSampled,
+            BlindSpot::HeapOff,
         ]
         .map(|spot| Record::Blind(id, spot)),
     );
@@ -176,7 +186,7 @@ fn format_1() -> Vec<Record> {
     records
 }
 
-fn about_tensors(id: ProgramId, context: ContextId) -> [Record; 3] {
+fn about_tensors(id: ProgramId, context: ContextId) -> [Record; 5] {
     let (shape, module) = (Shape::new(6, &[80, 81]), ContextId(5));
     let chapter = Chapter {
         end_ns: 82,
@@ -195,7 +205,18 @@ fn about_tensors(id: ProgramId, context: ContextId) -> [Record; 3] {
         ],
     };
     let size = Size { parameters: 89, parameter_bytes: 90, buffer_bytes: 91 };
+    let opening = Opening {
+        at_ns: 122,
+        position: 123,
+        operators: 124,
+        made: 125,
+        ticks: vec![(Signal::Model, 126)],
+        forms: chapter.forms.clone(),
+        alive: vec![(127, 0)],
+    };
     [
+        Record::Volume(id, opening),
+        Record::Reduced(id),
         Record::Story(id, chapter),
         Record::Module(id, module, Fact::Size(size)),
         Record::Module(id, module, Fact::Shapes { input: shape, output: None }),

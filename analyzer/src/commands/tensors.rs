@@ -9,7 +9,7 @@ use crate::cli::Table;
 use crate::findings::tensors::alive::{Alive, OutOfRange, When};
 use crate::findings::tensors::step::Step;
 use crate::findings::tensors::{Subject, modules, operators, step, steps};
-use crate::findings::{Symbols, Warnings};
+use crate::findings::{Caveat, Symbols, Warnings};
 use crate::render::json::tensors as json;
 use crate::render::svg::{self, Charts};
 use crate::render::text::Sheet;
@@ -36,10 +36,15 @@ pub fn answer(path: &Path, question: &Question, table: &Table) -> anyhow::Result
         );
     }
     let trace = super::open(path, table.pid)?;
-    let (symbols, warnings) = (Symbols::of(&trace), Warnings::of(&trace));
+    let (symbols, mut warnings) = (Symbols::of(&trace), Warnings::of(&trace));
     let subject = Subject::of(&trace, &symbols, table.pid, table.pool);
     let subject = subject
         .ok_or_else(|| anyhow!("{path:?} has no process\nhelp: it was cut short; record again"))?;
+    if matches!(question, Question::Operators { step: None } | Question::Modules { .. }) {
+        warnings
+            .caveats
+            .extend(subject.share_played().map(|share| Caveat::PartPlayed((share * 1e4) as u32)));
+    }
     let sheet = Sheet { subject: &subject, warnings: &warnings, colour: super::wants_colour() };
     let print = |rows: &dyn Fn() -> Vec<Value>, text: &dyn Fn() -> String| {
         super::print(&if table.json {
@@ -50,11 +55,17 @@ pub fn answer(path: &Path, question: &Question, table: &Table) -> anyhow::Result
     };
     let top = table.top.unwrap_or(usize::MAX);
     let rows = table.top.unwrap_or(DEFAULT_ROWS);
-    let out_of_range = |noun: &str, number: u64, OutOfRange(count)| match count {
-        0 => anyhow!(
+    let out_of_range = |noun: &str, number: u64, range| match range {
+        OutOfRange::Beyond(0) => anyhow!(
             "{path:?} has no {noun}s\nhelp: `memanalyze live --at` also takes peak, end or a time"
         ),
-        _ => anyhow!("{path:?} has no {noun} {number}\nhelp: its {noun}s are 1 to {count}"),
+        OutOfRange::Beyond(count) => {
+            anyhow!("{path:?} has no {noun} {number}\nhelp: its {noun}s are 1 to {count}")
+        }
+        OutOfRange::Thinned => anyhow!(
+            "{path:?} no longer has the tensors of that moment: it was thinned to its size limit\n\
+             help: it keeps the first steps, the peak's and the latest; for more, raise MEMSHIM_MAX_SIZE"
+        ),
     };
 
     let mut charts = Charts::new(subject.command(), &warnings, table.svg.is_some());
@@ -66,7 +77,7 @@ pub fn answer(path: &Path, question: &Question, table: &Table) -> anyhow::Result
             let pools = pools.map_err(|range| match when {
                 When::Step(number) => out_of_range("step", number, range),
                 When::Operator(number) => out_of_range("operator", number, range),
-                _ => anyhow!("{path:?} has no such moment"),
+                _ => out_of_range("moment", 0, range),
             })?;
             print(&|| json::live(&subject, &pools, top), &|| sheet.live(&pools, rows))?;
             charts.alive(pools.first(), rows)?;

@@ -15,6 +15,10 @@ pub enum Caveat {
     ReservedUnseen,
     UntracedProcesses(u64),
     SkippedRecords(u64),
+    /// To its size limit, with so many ended processes reduced to their totals.
+    Thinned(u64),
+    /// A table covers only so many ten-thousandths of the run.
+    PartPlayed(u32),
 }
 
 /// All that limits what a trace's figures mean.
@@ -59,5 +63,10 @@ fn caveats(trace: &Trace) -> Vec<Caveat> {
     caveats.extend(if_any(missed, Caveat::MissedReleases));
     caveats.extend(if_any(trace.untraced_processes, Caveat::UntracedProcesses));
     caveats.extend(if_any(trace.skipped_records, Caveat::SkippedRecords));
+    let reduced = trace.programs.iter().filter(|program| program.is_reduced);
+    let reduced = reduced.map(|program| (program.identity.pid, program.identity.start_ticks));
+    let is_thinned = trace.run.as_ref().is_some_and(|run| run.generation > 0);
+    caveats
+        .extend(is_thinned.then(|| Caveat::Thinned(reduced.collect::<BTreeSet<_>>().len() as u64)));
     caveats.into_iter().collect()
 }

@@ -29,7 +29,7 @@ use memshim_trace::record::How;
 use memshim_trace::steps::Signal;
 pub use numbering::SiteDetail;
 pub use out_of_memory::{Cause, OutOfMemory, Outcome, Retries};
-pub use pools::PoolSummary;
+pub use pools::{PoolSummary, sampling_error};
 use resident::books::Books;
 use resident::copies::Copies;
 use resident::fragmentation::Fragmentation;
@@ -201,6 +201,10 @@ impl Summary {
         let pid = self.main_process().map(|main| main.pid);
         self.leaks.iter().any(|leak| Some(leak.pid) == pid && leak.has_line(place))
     }
+}
+
+pub fn signed(bytes: u64) -> i64 {
+    bytes.try_into().unwrap_or(i64::MAX)
 }
 
 /// Lower is better. All loops rank alike.

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use memshim_trace::event::BlindSpot;
 use memshim_trace::model::Program;
-use memshim_trace::pool::{Amount, Pool, PoolKind};
+use memshim_trace::pool::{Amount, Pool, PoolKind, SAMPLE_BYTES};
 
 use super::contents::Contents;
 use super::sites::Sites;
@@ -14,6 +14,8 @@ pub struct PoolSummary {
     pub pool: Pool,
     /// Events of this pool were lost or cannot be seen, so no figure here is exact.
     pub estimated: bool,
+    /// A block may be a sample that stands for many.
+    pub is_sampled: bool,
     /// The pool that its bytes are counted in too.
     pub inside: Option<Pool>,
     /// Whether its contents are worth a table without being asked for.
@@ -45,9 +47,16 @@ pub fn is_estimated(program: &Program, pool: Pool) -> bool {
     let misses_cache =
         pool.kind == PoolKind::CudaReserved && program.blind_spots.contains(&BlindSpot::PoolCache);
     misses_cache
-        || pool == Pool::PYTHON
+        || program.is_sampled(pool)
         || program.lost.iter().any(|(kind, _)| *kind == Some(pool.kind))
         || program.pools.get(&pool).is_some_and(|state| state.missed_releases > 0)
+}
+
+/// Two standard deviations of an amount of samples, were they taken at random. Their even spacing
+/// mostly does better.
+pub fn sampling_error(amount: Amount) -> u64 {
+    let samples = amount.blocks.min(amount.bytes / SAMPLE_BYTES);
+    (2.0 * (samples as f64 + 1.0).sqrt() * SAMPLE_BYTES as f64) as u64
 }
 
 /// `programs` are those of one process. An exec frees everything, so what is live is the last's.
@@ -104,6 +113,7 @@ fn summarize(programs: &[Sites<'_>], pool: Pool, fold_imports: bool) -> Option<P
     Some(PoolSummary {
         pool,
         estimated: programs.iter().any(|sites| is_estimated(sites.program, pool)),
+        is_sampled: peaked.program.is_sampled(pool),
         inside: None,
         is_telling: false,
         allocated: states().map(|(_, state)| state.allocated).sum(),

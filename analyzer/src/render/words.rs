@@ -2,13 +2,15 @@
 
 use memshim_trace::event::BlindSpot;
 use memshim_trace::model::State;
-use memshim_trace::pool::{Pool, PoolKind};
+use memshim_trace::pool::{Amount, Pool, PoolKind};
 use memshim_trace::record::{Finish, How};
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 use super::units::{count, counted, duration, seconds, size};
 use crate::findings::resident::tree::Total;
-use crate::findings::{Caveat, Frame, Judged, Leak, Place, PoolSummary, Process, Warnings};
+use crate::findings::{
+    Caveat, Frame, Judged, Leak, Place, PoolSummary, Process, Warnings, sampling_error,
+};
 
 /// Spells out what a terminal would obey, what would reorder a line and what XML forbids.
 pub fn clean(text: &str) -> String {
@@ -200,15 +202,19 @@ pub fn tree_total(peak: Option<Total>) -> String {
 pub fn block(kind: PoolKind) -> &'static str {
     match kind {
         PoolKind::Mmap => "mapping",
-        PoolKind::Python => "sample",
         kind if kind.holds_tensors() => "tensor",
         _ => "block",
     }
 }
 
 /// The blocks of a sampled pool are only samples.
-pub fn blocks(pool: Pool, blocks: u64) -> Option<u64> {
-    (pool != Pool::PYTHON).then_some(blocks)
+pub fn blocks(is_sampled: bool, blocks: u64) -> Option<u64> {
+    (!is_sampled).then_some(blocks)
+}
+
+/// "±1.20 MiB".
+pub fn error(amount: Amount) -> String {
+    format!("±{}", size(sampling_error(amount)))
 }
 
 /// Everything that limits what the figures mean, most serious first.
@@ -277,6 +283,21 @@ fn caveat(caveat: &Caveat) -> String {
             "The backward pass has no forward lines or modules: this torch numbers its graph in a way that memshim does not know.".into()
         }
         Caveat::Blind(BlindSpot::NoUnwinding) => "No native stacks: they need glibc 2.35 or newer.".into(),
+        Caveat::Blind(BlindSpot::HeapSampled) => {
+            "The heap was sampled (MEMSHIM_HEAP): its figures are estimates, within their ± 19 times in 20.".into()
+        }
+        Caveat::Blind(BlindSpot::HeapOff) => "The heap was not recorded (MEMSHIM_HEAP=off).".into(),
+        Caveat::Thinned(reduced) => {
+            let more = format!(" Of {} that had ended, only the totals are left.", counted(reduced, "process"));
+            format!(
+                "The trace was thinned to its size limit. Totals and peaks are exact, but its history is coarser.{}",
+                if reduced > 0 { &more } else { "" }
+            )
+        }
+        Caveat::PartPlayed(share) => format!(
+            "The run is too long to go through whole. These calls and sums are those of its start and its end: {:.2}% of it.",
+            f64::from(share) / 100.0
+        ),
         Caveat::ReservedUnseen => {
             "cuda-reserved is incomplete: torch took device memory in a way that was not seen. \
              cuda-tensors is not affected. Try MEMSHIM_DRIVER=1."

@@ -6,6 +6,7 @@
 
 #![forbid(unsafe_code)]
 
+mod archive;
 pub mod claim;
 mod drain;
 pub mod nvml;

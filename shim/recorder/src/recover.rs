@@ -12,7 +12,8 @@ use memshim_trace::model::{State, Trace};
 use memshim_trace::record::{Finish, ProgramId, Record, Run};
 use memshim_trace::ring::{Cursor, Harvest};
 
-use crate::drain::{self, Drain, journal};
+use crate::drain::journal::{self, Extent};
+use crate::drain::{self, Drain};
 use crate::spool::{RingFile, Spool};
 
 /// Reads the trace at `path` up to the job's last event. It changes nothing.
@@ -52,6 +53,8 @@ pub enum SealError {
 pub fn seal(path: &Path) -> Result<bool, SealError> {
     let on_its_own = Trace::read(BufReader::new(File::open(path).map_err(OpenError::from)?))?;
     if matches!(on_its_own.state, State::Finished(_)) {
+        // The recorder may have died between its last record and its tidying up.
+        spool_of(path).map(|spool| spool.remove());
         return Ok(false);
     }
     let mut file = OpenOptions::new().write(true).open(path)?;
@@ -69,6 +72,9 @@ pub fn seal(path: &Path) -> Result<bool, SealError> {
     file.seek(SeekFrom::End(0))?;
     Writer::resume(&file, tail.trace_bytes).append(&tail.records)?;
     file.sync_all()?;
+    if let Some(run) = &tail.trace.run {
+        _ = std::fs::remove_file(crate::archive::draft_path(path, run.id));
+    }
     spool.remove()?;
     Ok(true)
 }
@@ -77,14 +83,18 @@ pub fn seal(path: &Path) -> Result<bool, SealError> {
 pub fn read_run(path: &Path) -> Option<Run> {
     // A pipe can be read only once, and has no spool.
     std::fs::metadata(path).ok().filter(std::fs::Metadata::is_file)?;
-    let records = Reader::new(File::open(path).ok()?).ok()?.next_frame().ok()?.ok()?;
+    first_record(&File::open(path).ok()?)
+}
+
+fn first_record(file: &File) -> Option<Run> {
+    let records = Reader::new(file).ok()?.next_frame().ok()?.ok()?;
     match records.into_iter().next()? {
         Record::Run(run) => Some(run),
         _ => None,
     }
 }
 
-fn spool_of(path: &Path) -> Option<Spool> {
+pub(crate) fn spool_of(path: &Path) -> Option<Spool> {
     Spool::find(path, &read_run(path)?)
 }
 
@@ -118,9 +128,19 @@ fn tail(path: &Path, spool: &Spool) -> Result<Tail, OpenError> {
     };
     let copies: Vec<_> = files.iter().map(copy).collect();
 
-    let mut committed = journal::read(&spool.journal_path())?;
-    let trace_bytes = committed.trace_bytes;
-    let trace = Trace::read(BufReader::new(File::open(path)?).take(trace_bytes))?;
+    // The recorder may put a thinned file in this one's place at any moment.
+    let (mut committed, file, trace_bytes) = loop {
+        let (committed, file) = (journal::read(&spool.journal_path())?, File::open(path)?);
+        let generation = first_record(&file).ok_or(OpenError::Foreign)?.generation;
+        match committed.trace.iter().find(|extent| extent.generation == generation) {
+            Some(&Extent { bytes, .. }) => break (committed, file, bytes),
+            None if control.recorder_is_alive()
+                && committed.trace.iter().all(|extent| extent.generation < generation) => {}
+            None => return Err(io::Error::other("the trace is not the journal's").into()),
+        }
+    };
+    (&file).rewind()?;
+    let trace = Trace::read(BufReader::new(file).take(trace_bytes))?;
     if trace.state != (State::Cut { at_byte: trace_bytes }) {
         return Err(io::Error::other("the trace is not the one that the journal describes").into());
     }
@@ -143,7 +163,7 @@ fn tail(path: &Path, spool: &Spool) -> Result<Tail, OpenError> {
             }
             None => {
                 programs += 1;
-                Drain::start(ProgramId(programs as u32 - 1), file, rate, &mut records)
+                Drain::start(ProgramId(programs as u32 - 1), file, (rate, u64::MAX), &mut records)
             }
         };
         if !here {

@@ -2,18 +2,19 @@
 
 use std::fs::File;
 use std::io;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
-use memshim_trace::file::Writer;
 use memshim_trace::record::{Finish, How, ProgramId, Record};
 use memshim_trace::ring::Harvest;
 
+use crate::archive::Archive;
 use crate::drain::journal::Journal;
 use crate::drain::{self, Drain};
 use crate::nvml::Sampler;
 use crate::process::ProcessKey;
 use crate::samplers::Samplers;
-use crate::spool::{Control, RingFile, Spool};
+use crate::spool::{Control, Failure, RingFile, Spool};
 
 /// The longest sleep between rounds. A filling ring or an exit cuts it short.
 const PERIOD: Duration = Duration::from_millis(50);
@@ -21,20 +22,49 @@ const PERIOD: Duration = Duration::from_millis(50);
 /// How long to wait for a child that may still be on its way to its first event.
 const LINGER: Duration = Duration::from_secs(1);
 
-/// Records the run into `trace`, which is locked and already has its first `trace_bytes`.
+/// Records the run into `trace`, which is locked and already has its first `trace_bytes`. `older`
+/// is the trace that had the name before, which is sealed if its run was killed.
 ///
 /// On an error the spool is left as a kill would leave it, and the job is told why.
-pub fn serve(spool: &Spool, control: &Control, trace: File, trace_bytes: u64) {
-    let served = Recorder::new(spool, control, trace, trace_bytes).and_then(Recorder::run);
-    if let Err(error) = served {
-        control.fail(&error);
+pub fn serve(
+    spool: &Spool,
+    control: &Control,
+    (trace, trace_bytes): (File, u64),
+    older: Option<&Path>,
+) {
+    let trace = Archive::new(trace, trace_bytes, control.manifest.limit_bytes);
+    let unsealed = older.filter(|older| crate::recover::spool_of(older).is_some());
+    let served = std::thread::scope(|scope| {
+        let sealer = unsealed.and_then(|older| {
+            std::thread::Builder::new().spawn_scoped(scope, move || crate::seal(older)).ok()
+        });
+        let served =
+            Recorder::new(spool, control, trace).map_err(Failure::from).and_then(Recorder::run);
+        served.as_ref().err().inspect(|failure| control.fail(**failure));
+        sealer.map(std::thread::ScopedJoinHandle::join);
+        served
+    });
+    match served {
+        Ok(last) => {
+            control.set_over();
+            // The root is waiting for this, and what follows it may be a second run or a copy.
+            last.iter().for_each(RingFile::retire);
+        }
+        // The rings are of no use without the trace, but new children must learn of the failure.
+        Err(Failure::Deleted | Failure::Changed) => {
+            while control.manifest.root.is_alive() {
+                std::thread::sleep(PERIOD);
+            }
+            _ = spool.remove();
+        }
+        Err(_) => {}
     }
 }
 
 struct Recorder<'a> {
     spool: &'a Spool,
     control: &'a Control,
-    trace: Writer<File>,
+    trace: Archive,
     journal: Journal,
     /// Each with the stamp up to which its events have waited a round already.
     drains: Vec<(Drain, u64)>,
@@ -48,20 +78,15 @@ struct Recorder<'a> {
 }
 
 impl<'a> Recorder<'a> {
-    fn new(
-        spool: &'a Spool,
-        control: &'a Control,
-        trace: File,
-        trace_bytes: u64,
-    ) -> io::Result<Self> {
+    fn new(spool: &'a Spool, control: &'a Control, trace: Archive) -> io::Result<Self> {
         let mut journal = Journal::create(spool.journal_path())?;
-        journal.commit(trace_bytes)?;
+        journal.commit(&[trace.extent()])?;
         control.measure_rate();
         control.set_recorder(ProcessKey::own()?);
         Ok(Self {
             spool,
             control,
-            trace: Writer::resume(trace, trace_bytes),
+            trace,
             journal,
             drains: Vec::new(),
             harvest: Harvest::default(),
@@ -74,7 +99,8 @@ impl<'a> Recorder<'a> {
         })
     }
 
-    fn run(mut self) -> io::Result<()> {
+    /// Returns the rings of the last programs, which are yet to be retired.
+    fn run(mut self) -> Result<Vec<RingFile>, Failure> {
         loop {
             self.control.sleep(PERIOD);
             let ended = self.round()?;
@@ -82,25 +108,22 @@ impl<'a> Recorder<'a> {
                 && Instant::now() >= self.linger_until
                 && self.control.rings_announced() == self.rings_announced;
             if done {
-                self.trace.append(&[Record::Finished(Finish::ByRecorder)])?;
+                self.trace.append(&[Record::Finished(Finish::ByRecorder)], &mut self.journal)?;
                 _ = self.spool.remove();
-                // Unlocks the trace. The root is waiting to be retired, and what follows it may
-                // be a second run or a copy.
-                drop(self.trace);
-                ended.iter().for_each(|drain| drain.file.retire());
-                return Ok(());
+                return Ok(ended.into_iter().map(|drain| drain.file).collect());
             }
             ended.iter().for_each(|drain| drain.file.retire());
         }
     }
 
     /// Drains every ring once and commits. Returns the drains whose program has ended.
-    fn round(&mut self) -> io::Result<Vec<Drain>> {
+    fn round(&mut self) -> Result<Vec<Drain>, Failure> {
         let rate = self.control.measure_rate();
         let (clock, mut records) = (self.control.manifest.clock, Vec::new());
         let began = clock.horizon();
         for file in self.new_rings()? {
-            self.drains.push((Drain::start(ProgramId(self.programs), file, rate, &mut records), 0));
+            let (id, limit_bytes) = (ProgramId(self.programs), self.control.manifest.limit_bytes);
+            self.drains.push((Drain::start(id, file, (rate, limit_bytes), &mut records), 0));
             self.programs += 1;
         }
         let files = || self.drains.iter().map(|(drain, _)| &drain.file);
@@ -108,7 +131,7 @@ impl<'a> Recorder<'a> {
             .map(|file| drain::ending(file, files(), rate, || file.identity.key.is_alive()))
             .collect();
 
-        let mut moved = false;
+        let mut moved = Vec::new();
         for ((drain, overdue), ending) in self.drains.iter_mut().zip(&endings) {
             // Were the clock ever to step back, events would otherwise wait for it to catch up.
             let horizon = clock.horizon().max(*overdue);
@@ -118,15 +141,13 @@ impl<'a> Recorder<'a> {
             drain.ask_for_holders();
             *overdue = self.harvest.held_back().unwrap_or(0);
             if let Some(ending) = ending {
-                self.journal.note_retired(drain.id)?;
                 if ending.how == How::Vanished
                     || drain.file.exit().is_some_and(|exit| exit.leaves_children)
                 {
                     self.linger_until = Instant::now() + LINGER;
                 }
             } else if !idle {
-                self.journal.note(drain, changes)?;
-                moved = true;
+                moved.push((drain.id, changes));
             }
         }
         if self.untraced != self.control.untraced() {
@@ -140,14 +161,20 @@ impl<'a> Recorder<'a> {
         let drains = self.drains.iter().map(|(drain, _)| drain);
         self.gpus.read(drains.clone(), (clock, began, rate), &mut records);
         self.samplers.sample(drains.clone(), rate, !ended.is_empty(), &mut records);
-        let trace_bytes = self.trace.append(&records)?;
-        if moved || !records.is_empty() {
-            self.journal.commit(trace_bytes)?;
+        self.trace.append(&records, &mut self.journal)?;
+        if !moved.is_empty() || !records.is_empty() {
+            for (id, changes) in moved {
+                if let Some(drain) = drains.clone().find(|drain| drain.id == id) {
+                    self.journal.note(drain, changes)?;
+                }
+            }
+            ended.iter().try_for_each(|drain| self.journal.note_retired(drain.id))?;
+            self.journal.commit(&[self.trace.extent()])?;
         }
         drains.clone().for_each(|drain| drain.file.ring().free(&drain.cursor));
         ended.iter().for_each(|drain| drain.file.unlink(self.spool));
         self.control.beat();
-        self.journal.shrink(drains, trace_bytes)?;
+        self.journal.shrink(drains, self.trace.extent())?;
         Ok(ended)
     }
 

@@ -143,9 +143,7 @@ fn make_room<K: Hash + Eq, V>(
     full: &mut bool,
     pen: &mut Pen<'_>,
 ) -> Option<()> {
-    // From the start, enough to be a mapping of its own and stay out of the arena.
-    let entries = if map.capacity() == 0 { 2048 } else { 1 };
-    if map.len() < MAX_CONTEXTS as usize && map.try_reserve(entries).is_ok() {
+    if crate::allocator::reserve(map, MAX_CONTEXTS as usize).is_some() {
         return Some(());
     }
     *full = *full || pen.write(Event::Note(Note::Blind(BlindSpot::ContextsFull)));

@@ -11,7 +11,7 @@ use memshim_trace::context::ContextId;
 
 use super::paths::PathId;
 use super::search::{MOST, Search};
-use super::{push, reserve};
+use crate::allocator::{push, reserve};
 use crate::context::python::objects::{Object, Objects};
 use crate::context::torch::backward;
 use crate::context::torch::tensor::Tensor;

@@ -87,19 +87,3 @@ fn look(process: &'static Process, objects: Objects) -> Option<()> {
     process.run.control.wake_recorder();
     Some(())
 }
-
-/// Never aborts, never passes `most`, and stays out of the shim's small arena.
-fn push<T>(all: &mut Vec<T>, one: T, most: usize) -> Option<()> {
-    (all.len() < most).then_some(())?;
-    all.try_reserve(if all.capacity() == 0 { 4096 } else { 1 }).ok()?;
-    all.push(one);
-    Some(())
-}
-
-fn reserve<K: std::hash::Hash + Eq, V>(
-    map: &mut memshim_trace::Map<K, V>,
-    most: usize,
-) -> Option<()> {
-    (map.len() < most).then_some(())?;
-    map.try_reserve(if map.capacity() == 0 { 4096 } else { 1 }).ok()
-}

@@ -9,7 +9,7 @@ use memshim_trace::event::Event;
 use memshim_trace::holder::Link;
 
 use super::search::MOST;
-use super::{push, reserve};
+use crate::allocator::{push, reserve};
 use crate::context::python::objects::{Object, Objects};
 use crate::context::table;
 use crate::recording;

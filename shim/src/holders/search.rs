@@ -8,7 +8,8 @@ use memshim_trace::holder::Reach;
 use memshim_trace::origin::is_user_file;
 
 use super::paths::{PathId, Paths, Step};
-use super::{cycles, graphs, push, reserve};
+use super::{cycles, graphs};
+use crate::allocator::{push, reserve};
 use crate::context::python::objects::{Object, Objects};
 use crate::context::torch::tensor::Tensor;
 use crate::peek::read;

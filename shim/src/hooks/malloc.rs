@@ -3,10 +3,8 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
-use memshim_trace::pool::{Pool, PoolKind};
-
 use crate::next::{self, Functions};
-use crate::recording::{self, Lifted};
+use crate::recording::heap;
 use crate::thread::Thread;
 use crate::{allocator, errno, symbols};
 
@@ -43,21 +41,9 @@ pub(super) fn allocate(
         real(next)
     };
     if !block.is_null() {
-        record_allocation(block, size);
+        heap::allocated(block.addr(), size);
     }
     block
-}
-
-/// Not inlined: one copy serves every hook, and stays in the instruction cache.
-#[inline(never)]
-pub(super) fn record_allocation(block: *mut c_void, size: usize) {
-    recording::allocate(Pool::HEAP, block.addr(), size);
-    Thread::current().last_allocated.set(block.addr());
-}
-
-#[inline(never)]
-pub(super) fn record_release(block: *mut c_void) {
-    recording::release(PoolKind::Heap, block.addr());
 }
 
 #[unsafe(no_mangle)]
@@ -131,7 +117,7 @@ pub unsafe extern "C" fn realloc(old: *mut c_void, size: usize) -> *mut c_void {
         };
     }
     // Two events, because the old address can go to another thread before the call returns.
-    let lifted = (!old.is_null()).then(|| Lifted::block(PoolKind::Heap, old.addr()));
+    let lifted = (!old.is_null()).then(|| heap::lifted(old.addr())).flatten();
     let _by_chance = Thread::current().by_chance.raise();
     // SAFETY: the caller's arguments, passed on unchanged.
     let block = allocate(size, 1, |next| unsafe { (next.realloc)(old, size) });
@@ -160,7 +146,7 @@ pub unsafe extern "C" fn free(block: *mut c_void) {
     }
     // Record first: once the allocator has the address back, another thread can be given it.
     if Thread::current().deleting.get() != block.addr() {
-        record_release(block);
+        heap::released(block.addr());
     }
     if let Some(next) = next::functions() {
         // SAFETY: the caller's own pointer, passed on unchanged.

@@ -8,7 +8,8 @@
 use std::ffi::{CStr, c_void};
 use std::sync::atomic::{AtomicU8, Ordering};
 
-use super::malloc::{self, record_allocation, record_release};
+use super::malloc;
+use crate::recording::heap;
 use crate::symbols::{self, Lazy, Symbol, c_name};
 use crate::thread::Thread;
 
@@ -64,7 +65,7 @@ fn pass_on_new(size: usize, real: impl FnOnce() -> *mut c_void) -> *mut c_void {
         real()
     };
     if !block.is_null() && thread.last_allocated.get() != block.addr() {
-        record_allocation(block, size);
+        heap::allocated(block.addr(), size);
     }
     block
 }
@@ -74,7 +75,7 @@ fn pass_on_delete(block: *mut c_void, real: impl FnOnce()) {
     // One form of `delete` often calls another, and that one `free`.
     let outer = deleting.replace(block.addr());
     if !block.is_null() && outer != block.addr() {
-        record_release(block);
+        heap::released(block.addr());
     }
     real();
     deleting.set(outer);

@@ -5,25 +5,19 @@
 //! stands for that much until it is freed.
 
 use std::ffi::{c_int, c_void};
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU8, AtomicU64, AtomicUsize};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 
-use memshim_trace::Map;
-use memshim_trace::event::Event;
-use memshim_trace::pool::{Pool, PoolKind};
+use memshim_trace::pool::{Pool, PoolKind, SAMPLE_BYTES};
 
 use crate::context::python::objects::Objects;
-use crate::recording::{self, Process};
+use crate::recording::{self, Process, samples};
+use crate::symbols;
 use crate::thread::Thread;
-use crate::{context, symbols};
-
-const SAMPLE_BYTES: usize = 32 << 10;
 
 /// Python gives larger requests to malloc, where they are recorded exactly.
 const LARGEST_BYTES: usize = 512;
-
-const FILTER_BITS: u32 = 16;
 
 /// `PYMEM_DOMAIN_MEM` and `PYMEM_DOMAIN_OBJ`.
 const DOMAINS: [c_int; 2] = [1, 2];
@@ -52,44 +46,8 @@ static REAL: [OnceLock<Allocator>; 2] = [const { OnceLock::new() }; 2];
 static REAL_ARENAS: OnceLock<Arenas> = OnceLock::new();
 
 /// The GIL guards these, so they are only loaded and stored.
-static BYTES_TO_SAMPLE: AtomicUsize = AtomicUsize::new(SAMPLE_BYTES);
+static BYTES_TO_SAMPLE: AtomicUsize = AtomicUsize::new(SAMPLE_BYTES as usize);
 static RANDOM: AtomicU64 = AtomicU64::new(1);
-
-/// By a hash of the address, how many samples are alive. It spares nearly every `free` the map. A
-/// fork child inherits it, which only costs it some looks at its own map.
-static FILTER: [AtomicU8; 1 << FILTER_BITS] = [const { AtomicU8::new(0) }; _];
-
-/// The addresses of the samples that are alive.
-#[derive(Default)]
-pub struct Samples(Mutex<Map<usize, ()>>);
-
-#[inline(always)]
-fn filter_of(address: usize) -> Option<&'static AtomicU8> {
-    FILTER.get(address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - FILTER_BITS))
-}
-
-#[inline(always)]
-fn may_be_sample(address: usize) -> bool {
-    filter_of(address).is_some_and(|count| count.load(Relaxed) > 0)
-}
-
-/// A count that has reached its top stays there.
-fn count(address: usize, change: i8) {
-    if let Some(count) = filter_of(address).filter(|count| count.load(Relaxed) < u8::MAX) {
-        count.store(count.load(Relaxed).saturating_add_signed(change), Relaxed);
-    }
-}
-
-impl Samples {
-    fn lock(&self) -> MutexGuard<'_, Map<usize, ()>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    #[inline]
-    pub fn has(&self, address: usize) -> bool {
-        may_be_sample(address) && self.lock().contains_key(&address)
-    }
-}
 
 /// Python allows a wrapper to be put in place at any time, as long as it calls what was there.
 pub fn install(_: Objects) -> Option<()> {
@@ -153,8 +111,8 @@ unsafe extern "C" fn calloc(context: usize, count: usize, size: usize) -> *mut c
 }
 
 unsafe extern "C" fn realloc(context: usize, block: *mut c_void, size: usize) -> *mut c_void {
-    if may_be_sample(block.addr()) {
-        forget(block.addr());
+    if samples::may_be_one(block.addr()) {
+        forget(block);
     }
     // SAFETY: Python's own call, passed on to the allocator that it meant.
     allocate(size, move || unsafe { (real(context).realloc)(real(context).context, block, size) })
@@ -164,14 +122,14 @@ unsafe extern "C" fn free(context: usize, block: *mut c_void) {
     #[cold]
     #[inline(never)]
     unsafe fn free_sample(context: usize, block: *mut c_void) {
-        forget(block.addr());
+        forget(block);
         // SAFETY: as below.
         unsafe { (real(context).free)(real(context).context, block) }
     }
 
     // SAFETY: Python's own call, passed on to the allocator that it meant.
     unsafe {
-        if may_be_sample(block.addr()) {
+        if samples::may_be_one(block.addr()) {
             return free_sample(context, block);
         }
         (real(context).free)(real(context).context, block)
@@ -194,10 +152,9 @@ fn allocate(size: usize, real: impl FnOnce() -> *mut c_void) -> *mut c_void {
 #[cold]
 #[inline(never)]
 fn sample(bytes: usize, real: impl FnOnce() -> *mut c_void) -> *mut c_void {
-    // Uneven gaps keep the samples from falling in step with a loop.
-    let random = RANDOM.load(Relaxed).wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
-    RANDOM.store(random, Relaxed);
-    let gap = SAMPLE_BYTES / 2 + (random >> 33) as usize % SAMPLE_BYTES;
+    let chance = RANDOM.load(Relaxed).wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+    RANDOM.store(chance, Relaxed);
+    let gap = samples::next_gap(chance) as usize;
     BYTES_TO_SAMPLE.store(BYTES_TO_SAMPLE.load(Relaxed) + gap - bytes, Relaxed);
 
     let thread = Thread::current();
@@ -205,34 +162,12 @@ fn sample(bytes: usize, real: impl FnOnce() -> *mut c_void) -> *mut c_void {
     let block = real();
     // Under PYTHONMALLOC=malloc, it has just been recorded in the heap.
     if !block.is_null() && block.addr().wrapping_sub(thread.last_allocated.get()) > 64 {
-        recording::with_pen(Some(PoolKind::Python), |pen| {
-            let _errno = crate::errno::Keep::new();
-            let mut samples = pen.process.samples.lock();
-            let more = if samples.capacity() == 0 { 4096 } else { 1 };
-            if samples.try_reserve(more).is_err() {
-                return false;
-            }
-            if samples.insert(block.addr(), ()).is_none() {
-                count(block.addr(), 1);
-            }
-            drop(samples);
-            let _by_chance = thread.by_chance.raise();
-            let (address, context) = (block.addr() as u64, context::current(pen));
-            pen.write(Event::Allocate {
-                pool: Pool::PYTHON,
-                address,
-                size: SAMPLE_BYTES as u64,
-                context,
-            })
-        });
+        let _by_chance = thread.by_chance.raise();
+        recording::sample(Pool::PYTHON, block.addr(), SAMPLE_BYTES as usize);
     }
     block
 }
 
-#[cold]
-fn forget(address: usize) {
-    if Process::current().is_some_and(|process| process.samples.lock().remove(&address).is_some()) {
-        count(address, -1);
-        recording::release(PoolKind::Python, address);
-    }
+fn forget(block: *mut c_void) {
+    recording::release_sample(PoolKind::Python, block.addr());
 }

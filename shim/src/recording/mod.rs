@@ -1,8 +1,10 @@
 //! Writes events to the ring. This is all that a hook needs.
 
+pub mod heap;
 mod heap_books;
 mod pen;
 mod process;
+pub mod samples;
 mod seats;
 mod stamps;
 
@@ -42,6 +44,34 @@ pub fn allocate(pool: Pool, address: usize, size: usize) {
             )
         },
     );
+}
+
+/// Records a block of a pool of which only some are recorded, as if it had `size` bytes.
+#[inline(never)]
+pub fn sample(pool: Pool, address: usize, size: usize) {
+    with_pen(Some(pool.kind), |pen| {
+        let context =
+            if pool == Pool::HEAP { context::of_block(pen, size) } else { context::current(pen) };
+        pen.process.samples.add(pool.kind, address)
+            && pen.write(Event::Allocate {
+                pool,
+                address: address as u64,
+                size: size as u64,
+                context,
+            })
+    });
+}
+
+/// Call it before the real release of what may be a sample.
+#[cold]
+#[inline(never)]
+pub fn release_sample(kind: PoolKind, address: usize) {
+    with_pen(Some(kind), |pen| {
+        !pen.process.samples.remove(kind, address) || {
+            note_collection(pen, kind, address);
+            pen.write(Event::Release { kind, address: address as u64 })
+        }
+    });
 }
 
 /// Call it after the real allocation of a tensor.

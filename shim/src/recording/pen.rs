@@ -84,10 +84,13 @@ fn make_room(process: &'static Process, lane: &mut Lane<'static>, stamp: u64) ->
             }
             return true;
         }
-        if !wait.get_or_insert_with(Wait::new).goes_on(heartbeat, control.recorder()) {
+        if control.failure().is_some()
+            || !wait.get_or_insert_with(Wait::new).goes_on(heartbeat, control.recorder())
+        {
             if process.gave_up_at.swap(heartbeat, Relaxed) == Process::NEVER_GAVE_UP {
                 match control.failure() {
                     Some(error) => process.run.report_failure(error),
+                    None if !control.is_first_to_report() => {}
                     None => say!(
                         "the recorder is stuck or gone, so events are dropped and counted; \
                          the job goes on"

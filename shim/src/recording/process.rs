@@ -14,6 +14,7 @@ use memshim_trace::ring::clock::Clock;
 use rustix::mm::Advice;
 
 use super::heap_books::HeapBooks;
+use super::samples::Samples;
 use super::seats::Seats;
 use super::stamps::Alone;
 use crate::context::Table;
@@ -21,7 +22,6 @@ use crate::context::native::Native;
 use crate::context::steps::Steps;
 use crate::context::torch::backward::Graph;
 use crate::context::torch::modules::Models;
-use crate::hooks::pymalloc::Samples;
 use crate::run::Run;
 
 pub struct Process {

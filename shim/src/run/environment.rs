@@ -37,13 +37,17 @@ pub fn get(name: &str) -> Option<&'static [u8]> {
 }
 
 /// The meaning of the variable's value. A bad one is like none, with a line on stderr if `complain`.
-pub fn choice<T: Copy>(name: &str, choices: [(&str, T); 2], complain: bool) -> Option<T> {
+pub fn choice<T: Copy, const N: usize>(
+    name: &str,
+    choices: [(&str, T); N],
+    complain: bool,
+) -> Option<T> {
     let value = get(name)?;
     let found =
         choices.iter().find(|(text, _)| text.as_bytes().eq_ignore_ascii_case(value.trim_ascii()));
     if found.is_none() && complain {
-        let [(first, _), (second, _)] = choices;
-        say!("{name}={} is ignored: it takes {first} or {second}", value.escape_ascii());
+        let all = choices.map(|(text, _)| text).join(" or ");
+        say!("{name}={} is ignored: it takes {all}", value.escape_ascii());
     }
     found.map(|(_, meaning)| *meaning)
 }

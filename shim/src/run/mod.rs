@@ -13,14 +13,14 @@ use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 use std::time::{Duration, Instant};
 
 use memshim_recorder::process::{full_sample, own_peak_rss_bytes};
-use memshim_recorder::spool::{Control, Exit, Identity, RingFile, Spool};
+use memshim_recorder::spool::{Control, Exit, Failure, Identity, RingFile, Spool};
 use memshim_trace::event::BlindSpot;
 use memshim_trace::pool::PoolKind;
 use rustix::process::{WaitId, WaitIdOptions};
 
 use crate::context::python::Python;
 use crate::context::{native, torch};
-use crate::recording::{self, Process};
+use crate::recording::{self, Process, heap};
 use crate::say::say;
 use crate::thread::Thread;
 
@@ -34,6 +34,7 @@ pub struct Run {
     spool: Spool,
     /// The program that was loaded into this process, or into the one it was forked from.
     identity: Identity,
+    heap: heap::Mode,
     heap_is_bypassed: bool,
     /// `MEMSHIM_NATIVE`.
     pub native_everywhere: bool,
@@ -71,6 +72,11 @@ pub fn begin(cause: Option<PoolKind>) -> Option<&'static Process> {
         Some(file) => Some(run.enter(file)),
         None => run.join(),
     }
+}
+
+/// Whether this program has had its try at starting or joining a run.
+pub fn has_begun() -> bool {
+    BEGUN.load(Ordering::Relaxed)
 }
 
 pub fn on_load() {
@@ -123,9 +129,21 @@ pub fn on_exit(code: c_int) {
     control.wake_recorder();
     if process.file.identity.key == control.manifest.root {
         park_threads_that_crash();
-        wait_until(EXIT_WAIT, || process.file.is_retired() || control.failure().is_some());
-        if let Some(error) = control.failure() {
-            process.run.report_failure(error);
+        // The recorder is a fork of this program, whose file cannot be written until it is gone.
+        let is_gone = || control.recorder().is_none_or(|recorder| !recorder.is_alive());
+        wait_until(EXIT_WAIT, || {
+            process.file.is_retired() && !control.is_over()
+                || control.failure().is_some()
+                || is_gone()
+        });
+        match control.failure() {
+            Some(failure) => process.run.report_failure(failure),
+            None if !control.is_over() && is_gone() && control.is_first_to_report() => {
+                say!(
+                    "the recorder was killed; the job is unharmed, and the trace says what it lacks"
+                )
+            }
+            None => {}
         }
     }
 }
@@ -160,6 +178,10 @@ fn wait_until(limit: Duration, done: impl Fn() -> bool) {
 impl Run {
     /// Makes this process's ring.
     fn join(&'static self) -> Option<&'static Process> {
+        if self.control.failure().is_some() {
+            self.control.count_untraced();
+            return None;
+        }
         let identity = start::identify(&self.control, self.identity.clone());
         let identity = identity
             .map(|identity| Identity { is_fork: identity.key != self.identity.key, ..identity });
@@ -176,6 +198,7 @@ impl Run {
     }
 
     fn enter(&'static self, file: RingFile) -> &'static Process {
+        heap::set_mode(self.heap);
         let process = Process::start(self, file);
         let blind = [
             (Python::is_unknown(), BlindSpot::UnknownPython),
@@ -183,6 +206,8 @@ impl Run {
             (torch::tensor::is_unknown(), BlindSpot::UnknownTensors),
             (self.native_everywhere && !native::is_possible(), BlindSpot::NoUnwinding),
             (self.heap_is_bypassed, BlindSpot::ForeignMalloc),
+            (self.heap == heap::Mode::Sampled, BlindSpot::HeapSampled),
+            (self.heap == heap::Mode::Off, BlindSpot::HeapOff),
         ];
         for (_, spot) in blind.into_iter().filter(|(is_blind, _)| *is_blind) {
             recording::blind(spot);
@@ -191,14 +216,24 @@ impl Run {
     }
 
     /// Says, once, why the recorder gave up.
-    pub fn report_failure(&self, error: rustix::io::Errno) {
-        static SAID: AtomicBool = AtomicBool::new(false);
-        if !SAID.swap(true, Ordering::Relaxed) {
-            let (cause, code) = (error.kind(), error.raw_os_error());
-            say!(
-                "the recorder stopped: {cause} (os error {code}); the job is unharmed, and the \
-                 trace says what it lacks. Set MEMSHIM_OUT to a place with more room"
-            );
+    pub fn report_failure(&self, failure: Failure) {
+        if !self.control.is_first_to_report() {
+            return;
+        }
+        let stopped = "the recorder stopped, and the job is unharmed";
+        match failure {
+            Failure::Io(code) => say!(
+                "{stopped}: {} (os error {code}). The trace says what it lacks. Set MEMSHIM_OUT \
+                 to a place with more room",
+                std::io::Error::from_raw_os_error(code).kind()
+            ),
+            Failure::Deleted => say!("{stopped}: its trace was deleted"),
+            Failure::Changed => say!("{stopped}: something else has cut or changed its trace"),
+            Failure::Limit => say!(
+                "{stopped}: even thinned, the trace does not fit {} bytes. It says what it lacks. \
+                 Raise MEMSHIM_MAX_SIZE",
+                self.control.manifest.limit_bytes
+            ),
         }
     }
 }

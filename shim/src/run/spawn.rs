@@ -7,6 +7,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::panic::AssertUnwindSafe;
+use std::path::Path;
 
 use memshim_recorder::spool::{Control, Spool};
 use rustix::process::{Pid, WaitOptions};
@@ -15,7 +16,12 @@ use crate::say::BlockedSignals;
 
 const NAME: &std::ffi::CStr = c"memshim-record";
 
-pub fn recorder(spool: &Spool, control: &Control, trace: File, trace_bytes: u64) -> io::Result<()> {
+pub fn recorder(
+    spool: &Spool,
+    control: &Control,
+    (trace, trace_bytes): (File, u64),
+    older: Option<&Path>,
+) -> io::Result<()> {
     // The recorder never unblocks them: it has to outlast a SIGTERM to the whole job, and it ends
     // by itself when the job has.
     let _blocked = BlockedSignals::all();
@@ -33,7 +39,7 @@ pub fn recorder(spool: &Spool, control: &Control, trace: File, trace_bytes: u64)
         // Whatever happens, this process must not return into the job's code.
         _ = std::panic::catch_unwind(AssertUnwindSafe(|| {
             if let Ok(trace) = detach(trace) {
-                memshim_recorder::serve(spool, control, trace, trace_bytes);
+                memshim_recorder::serve(spool, control, (trace, trace_bytes), older);
             }
         }));
         exit(0);

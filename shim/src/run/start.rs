@@ -16,6 +16,7 @@ use memshim_trace::record::{self, Record};
 use memshim_trace::ring::clock::{Clock, Source};
 
 use super::{Run, environment, spawn};
+use crate::recording::heap::Mode as Heap;
 use crate::say::say;
 use crate::symbols::{self, Library};
 
@@ -91,6 +92,7 @@ fn new_run(
         [("auto", None), ("monotonic", Some(Source::Monotonic))],
         true,
     );
+    let limit_bytes = size_limit();
     let (root, now) = (ProcessKey::own()?, SystemTime::now());
     let id = hash((now, root.pid, boot_id(), (&raw const now).addr()));
     let parent = match path_in("MEMSHIM_SPOOL") {
@@ -103,7 +105,8 @@ fn new_run(
 
     let with_spool = || {
         let clock = Clock::start(source.flatten().unwrap_or_else(Source::best));
-        let control = Control::create(&spool, Manifest { clock, boot_id: boot_id(), root })?;
+        let control =
+            Control::create(&spool, Manifest { clock, boot_id: boot_id(), root, limit_bytes })?;
         let run = describe(spool.clone(), control)?;
         let file = RingFile::create(&spool, &run.control, run.identity.clone())?;
 
@@ -116,9 +119,14 @@ fn new_run(
                 .map_or(0, |since| since.as_secs()),
             root_pid: run.identity.pid,
             spool: spool.path().as_os_str().as_bytes().into(),
+            host: std::fs::read("/proc/sys/kernel/hostname")
+                .unwrap_or_default()
+                .trim_ascii()
+                .into(),
+            generation: 0,
         });
         let trace_bytes = Writer::create(&trace).append(&[header])?;
-        spawn::recorder(&spool, &run.control, trace, trace_bytes)?;
+        spawn::recorder(&spool, &run.control, (trace, trace_bytes), older.as_deref())?;
         super::wait_until(Duration::from_secs(5), || {
             run.control.recorder().is_some() || run.control.failure().is_some()
         });
@@ -132,6 +140,21 @@ fn new_run(
         Ok((run, Some(file)))
     };
     with_spool().inspect_err(|_| _ = spool.remove())
+}
+
+/// `MEMSHIM_MAX_SIZE`, or the system's limit on the size of a file if that is lower.
+fn size_limit() -> u64 {
+    let wanted = environment::get("MEMSHIM_MAX_SIZE").and_then(|value| {
+        let bytes = std::str::from_utf8(value).ok().and_then(memshim_trace::size::parse);
+        let bytes = bytes.filter(|bytes| *bytes >= 1 << 20);
+        if bytes.is_none() {
+            let value = value.escape_ascii();
+            say!("MEMSHIM_MAX_SIZE={value} is ignored: it takes a size from 1M up, such as 2GiB");
+        }
+        bytes
+    });
+    let allowed = rustix::process::getrlimit(rustix::process::Resource::Fsize).current;
+    wanted.unwrap_or(1 << 30).min(allowed.unwrap_or(u64::MAX))
 }
 
 fn describe(spool: Spool, control: Control) -> io::Result<Run> {
@@ -155,12 +178,15 @@ fn describe(spool: Spool, control: Control) -> io::Result<Run> {
     let is_root = identity.key == control.manifest.root;
     let holders = environment::choice("MEMSHIM_HOLDERS", [("0", false), ("1", true)], is_root);
     let native = environment::choice("MEMSHIM_NATIVE", [("0", false), ("1", true)], is_root);
+    let modes = [("exact", Heap::Exact), ("sampled", Heap::Sampled), ("off", Heap::Off)];
+    let heap = environment::choice("MEMSHIM_HEAP", modes, is_root).unwrap_or(Heap::Exact);
     let (native_everywhere, heap_is_bypassed) =
         (native == Some(true), crate::hooks::heap_is_bypassed());
     Ok(Run {
         control,
         spool,
         identity,
+        heap,
         heap_is_bypassed,
         native_everywhere,
         looks_for_holders: holders != Some(false),

@@ -27,8 +27,22 @@ impl<W: Write> Writer<W> {
         Self { output, length, records: Vec::new(), frames: Vec::new() }
     }
 
+    pub fn length(&self) -> u64 {
+        self.length
+    }
+
+    pub fn output(&self) -> &W {
+        &self.output
+    }
+
     /// Writes `records`, and returns the length of the trace.
     pub fn append(&mut self, records: &[Record]) -> io::Result<u64> {
+        let frames = self.pack(records)?;
+        self.append_frames(&frames)
+    }
+
+    /// The frames that hold `records`, which can follow any whole frame.
+    pub fn pack(&mut self, records: &[Record]) -> io::Result<Vec<u8>> {
         for record in records {
             let start = self.records.len();
             self.records.extend([0; 4]);
@@ -41,9 +55,13 @@ impl<W: Write> Writer<W> {
             }
         }
         self.close_frame()?;
-        self.output.write_all(&self.frames)?;
-        self.length += self.frames.len() as u64;
-        self.frames.clear();
+        Ok(std::mem::take(&mut self.frames))
+    }
+
+    /// Returns the length of the trace.
+    pub fn append_frames(&mut self, frames: &[u8]) -> io::Result<u64> {
+        self.output.write_all(frames)?;
+        self.length += frames.len() as u64;
         Ok(self.length)
     }
 

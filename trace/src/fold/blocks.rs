@@ -24,8 +24,17 @@ pub struct Block {
 pub enum BlockChange {
     Born(u64, Block),
     Died(PoolKind, u64),
-    /// The tensor at an address has this number in the story, and this size.
-    Numbered((PoolKind, u64), (u64, u64)),
+    Numbered((PoolKind, u64), Numbered),
+}
+
+/// A tensor as the story knows it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Numbered {
+    pub(super) number: u64,
+    pub(super) size: u64,
+    /// Only a new volume needs it, and a copy of the blocks begins none.
+    #[serde(skip)]
+    pub(super) form: u32,
 }
 
 const SLOT_BITS: u32 = 11;
@@ -50,8 +59,8 @@ fn slot_of(address: u64) -> usize {
 #[derive(Default)]
 pub struct Blocks {
     tables: [Table; PoolKind::ALL.len()],
-    /// By a tensor's kind and address: its number in the story, and its size.
-    pub(super) numbers: Map<(PoolKind, u64), (u64, u64)>,
+    /// By a tensor's kind and address.
+    pub(super) numbers: Map<(PoolKind, u64), Numbered>,
     changes: Vec<BlockChange>,
 }
 
@@ -101,8 +110,8 @@ impl Blocks {
         Some(block)
     }
 
-    /// The number and the size of the tensor at `address`, of whichever kind.
-    pub(super) fn tensor(&self, address: u64) -> Option<(u64, u64)> {
+    /// The tensor at `address`, of whichever kind.
+    pub(super) fn tensor(&self, address: u64) -> Option<Numbered> {
         PoolKind::ALL
             .into_iter()
             .filter(|kind| kind.holds_tensors())

@@ -137,12 +137,9 @@ impl Ledger {
         for touched in self.touched.drain(..) {
             let Touched { context, live, floor, at_peak, peak_number } = touched;
             let opening = std::mem::replace(&mut self.accounts[context.0 as usize].opening, live);
-            let dip = (floor != opening.floor(live)).then_some(floor);
             let changed_since_peak = self.peak_ns.is_some() && peak_number == self.peak_number;
-            let at_peak = (changed_since_peak && at_peak != live).then_some(at_peak);
-            if live != opening || dip.is_some() || at_peak.is_some() {
-                contexts.push(ContextChange { context, live, dip, at_peak });
-            }
+            let at_peak = if changed_since_peak { at_peak } else { live };
+            contexts.extend(ContextChange::between(context, (opening, floor, live), at_peak));
         }
         contexts.sort_unstable_by_key(|change| change.context);
         Some(PoolChange {

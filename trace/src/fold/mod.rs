@@ -61,14 +61,15 @@ pub struct Fold {
 }
 
 impl Fold {
-    pub fn new(program: ProgramId, started_ns: u64) -> Self {
+    /// `limit_bytes` is the size that the trace may have.
+    pub fn new(program: ProgramId, started_ns: u64, limit_bytes: u64) -> Self {
         Self {
             program,
             started_ns,
             blocks: Blocks::default(),
             ledgers: Vec::new(),
             devices: Devices::default(),
-            teller: Teller::default(),
+            teller: Teller::new(limit_bytes),
             ticks: Ticks::default(),
             looks: Looks::default(),
             tree: Tree::default(),
@@ -85,7 +86,7 @@ impl Fold {
 
     /// Takes over from a fold that wrote `program` and had `blocks` live.
     pub fn resume(id: ProgramId, program: &crate::model::Program, blocks: Blocks) -> Self {
-        let mut fold = Self::new(id, program.identity.started_ns);
+        let mut fold = Self::new(id, program.identity.started_ns, u64::MAX);
         fold.now_ns = program.last_event_ns;
         fold.script_ended = program.script_end_ns.is_some();
         for (pool, state) in &program.pools {
@@ -95,7 +96,7 @@ impl Fold {
             fold.devices.inherit_peak(*device, gpu.peak);
         }
         program.names().iter().for_each(|name| fold.tree.add_name(name));
-        program.contexts().iter().for_each(|context| fold.tree.add(*context));
+        program.contexts().iter().for_each(|context| _ = fold.tree.add(*context));
         fold.teller = Teller::resume(&program.story);
         fold.ticks = Ticks::resume(&program.ticks, |context| fold.tree.node(context).parent);
         // Segments come before the tensors that lie in them.
@@ -157,7 +158,9 @@ impl Fold {
             }
             Event::Held { address, path, used_bytes } => self.held(address, path, used_bytes),
             Event::Input { address, bytes } => self.teller.input(&self.blocks, address, bytes),
-            Event::Call(context) => self.teller.tell(Entry::Call(self.tree.known(context))),
+            Event::Call(context) => {
+                self.teller.call(self.tree.known(context), self.tree.node(context).is_operator)
+            }
             Event::Return(context) => self.teller.tell(Entry::Return(self.tree.known(context))),
             Event::Lift { kind, address, thread } => {
                 let lifted = self.lifted.entry(thread).or_default();
@@ -185,10 +188,7 @@ impl Fold {
                 self.tree.add_name(name);
                 self.names.push(name.to_vec());
             }
-            Event::Context(context) => {
-                self.tree.add(context);
-                self.contexts.push(context);
-            }
+            Event::Context(context) => self.contexts.push(self.tree.add(context)),
             Event::Tick(signal) => self.tick(signal),
             // Several threads can notice the end at once.
             Event::ScriptEnd if self.script_ended => {}
@@ -411,9 +411,21 @@ impl Fold {
         let ticks = self.ticks.close();
         let chapter = self.teller.close(self.now_ns);
         self.records.extend(chapter.map(|chapter| Record::Story(self.program, chapter)));
+        if !self.script_ended {
+            let now = (self.now_ns, self.ticks.tally());
+            let opening = self.teller.turn(&mut self.blocks, now, mark.is_some());
+            self.records.extend(opening.map(|opening| Record::Volume(self.program, opening)));
+        }
         if !pools.is_empty() || mark.is_some() || !ticks.is_empty() {
-            let interval =
-                Interval { start_ns, end_ns: self.now_ns, mark, ticks, script_ran, pools };
+            let interval = Interval {
+                start_ns,
+                end_ns: self.now_ns,
+                mark,
+                ticks,
+                script_ran,
+                pools,
+                merged_weight: None,
+            };
             self.records.push(Record::Interval(self.program, interval));
         }
     }

@@ -5,7 +5,7 @@
 
 use crate::Map;
 use crate::context::ContextId;
-use crate::steps::{Signal, Tally};
+use crate::steps::{Signal, Tally, add_ticks};
 
 const TRIAL_TICKS: u64 = 16;
 
@@ -30,6 +30,10 @@ impl Ticks {
         Self { tally: tally.clone(), best: tally.best(), loops: loops.collect(), open: Vec::new() }
     }
 
+    pub fn tally(&self) -> &Tally {
+        &self.tally
+    }
+
     pub fn name_loop(&mut self, caller: ContextId, context: ContextId) -> Signal {
         Signal::Loop(*self.loops.entry(caller).or_insert(context))
     }
@@ -37,10 +41,7 @@ impl Ticks {
     /// Returns whether the tick ends the interval, or `None` if it is not counted.
     pub fn add(&mut self, signal: Signal, now_ns: u64, interval_is_ripe: bool) -> Option<bool> {
         let ticks = Some(self.tally.add(signal, 1, now_ns)).filter(|ticks| *ticks > 0)?;
-        match self.open.iter_mut().find(|(counted, _)| *counted == signal) {
-            Some((_, ticks)) => *ticks += 1,
-            None => self.open.push((signal, 1)),
-        }
+        add_ticks(&mut self.open, [(signal, 1)]);
         let is_on_trial = ticks <= TRIAL_TICKS && self.best != Some(Signal::Optimizer);
         let is_best = self.best == Some(signal) && (ticks <= EXACT_TICKS || interval_is_ripe);
         Some(signal == Signal::Optimizer || is_on_trial || is_best)

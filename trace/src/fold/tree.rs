@@ -1,6 +1,6 @@
 //! The little that the fold knows about a program's contexts.
 
-use crate::context::{Context, ContextId, Label};
+use crate::context::{Context, ContextId, Label, MAX_DEPTH};
 use crate::origin::{is_import_machinery, is_user_file};
 
 #[derive(Default)]
@@ -23,6 +23,9 @@ pub struct Node {
     pub parent: ContextId,
     pub is_backing: bool,
     pub in_script: bool,
+    /// A node of the backward pass is one too.
+    pub is_operator: bool,
+    depth: u16,
     has_frames: bool,
     is_importing: bool,
 }
@@ -46,8 +49,16 @@ impl Tree {
         });
     }
 
-    pub fn add(&mut self, Context { parent, label }: Context) {
-        let mut node = Node { parent, is_backing: label == Label::Backing, ..self.node(parent) };
+    /// Returns the context as it is to be written: one that lies too deep goes under the root.
+    pub fn add(&mut self, Context { parent, label }: Context) -> Context {
+        let parent = if self.node(parent).depth < MAX_DEPTH { parent } else { ContextId::ROOT };
+        let mut node = Node {
+            parent,
+            is_backing: label == Label::Backing,
+            is_operator: matches!(label, Label::Operator(_) | Label::Backward(_)),
+            depth: self.node(parent).depth + 1,
+            ..self.node(parent)
+        };
         if let Label::Frame { function, .. } = label {
             let [file, name] = [function.file, function.name]
                 .map(|id| self.names.get(id.0 as usize).copied().unwrap_or_default());
@@ -56,6 +67,7 @@ impl Tree {
                 (true, file.importing.unwrap_or(node.is_importing));
         }
         self.nodes.push(node);
+        Context { parent, label }
     }
 
     #[inline]

@@ -8,7 +8,7 @@ use crate::pool::Amount;
 use crate::steps::Tally;
 
 /// Enough that the latest is still there after the last few were withdrawn.
-const MOST_POST_MORTEMS: usize = 8;
+pub const MOST_POST_MORTEMS: usize = 8;
 const MOST_READINGS: usize = 4096;
 
 #[derive(Default)]

@@ -6,13 +6,10 @@
 
 use crate::context::ContextId;
 use crate::pool::{Amount, Pool};
-use crate::record::{Interval, Mark};
+use crate::record::{ContextChange, Interval, Mark};
 use crate::steps::Signal;
 
 const MAX_POINTS: usize = 2048;
-
-/// An interval weighs 1, and this if it ends a step: a long start-up is thinned before a short loop.
-const STEP_WEIGHT: u64 = 32;
 
 #[derive(Default)]
 pub struct History {
@@ -55,18 +52,26 @@ pub struct Level {
     pub live: Amount,
 }
 
+impl Level {
+    pub fn of(opening: Amount, change: &ContextChange) -> Self {
+        let floor = change.dip.unwrap_or(opening.floor(change.live));
+        Self { context: change.context, opening, floor, live: change.live }
+    }
+
+    pub fn absorb(&mut self, later: Self) {
+        (self.floor, self.live) = (self.floor.floor(later.floor), later.live);
+    }
+}
+
 impl History {
     pub fn points(&self) -> &[Point] {
         &self.points
     }
 
     /// `signal` is what gives the steps, as far as is known by now.
-    pub(super) fn push(&mut self, mut point: Point, signal: Option<Signal>) {
-        if signal.is_some_and(|signal| point.ticks(signal) > 0) {
-            point.weight = STEP_WEIGHT;
-        }
-        self.add(point, signal);
-        while self.points.len() > MAX_POINTS {
+    pub(super) fn push(&mut self, point: Point, weight: u64, signal: Option<Signal>) {
+        self.add(Point { weight, ..point }, signal);
+        while self.points.len() > MAX_POINTS && self.doublings < 62 {
             self.doublings += 1;
             for point in std::mem::take(&mut self.points) {
                 self.add(point, signal);
@@ -112,12 +117,7 @@ impl Point {
     fn absorb(&mut self, later: Self) {
         (self.end_ns, self.mark) = (later.end_ns, later.mark);
         self.weight += later.weight;
-        for (signal, ticks) in later.ticks {
-            match self.ticks.iter_mut().find(|(own, _)| *own == signal) {
-                Some((_, own)) => *own = own.saturating_add(ticks),
-                None => self.ticks.push((signal, ticks)),
-            }
-        }
+        crate::steps::add_ticks(&mut self.ticks, later.ticks);
         for pool in later.pools {
             match self.pools.iter_mut().find(|own| own.pool == pool.pool) {
                 Some(own) => own.absorb(pool),
@@ -139,7 +139,7 @@ impl PoolPoint {
         self.levels.dedup_by(|later, earlier| {
             let same = later.context == earlier.context;
             if same {
-                (earlier.floor, earlier.live) = (earlier.floor.floor(later.floor), later.live);
+                earlier.absorb(*later);
             }
             same
         });

@@ -8,13 +8,13 @@ mod story;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
 
-pub use gpus::{Gpu, PostMortem};
+pub use gpus::{Gpu, MOST_POST_MORTEMS, PostMortem};
 pub use history::{History, Level, Point, PoolPoint};
 pub use pools::PoolState;
-pub use story::{Module, Story};
+pub use story::{Module, Story, Volume};
 
 use crate::Map;
-use crate::context::{Context, ContextId, Label, NameId};
+use crate::context::{Context, ContextId, Label, MAX_CONTEXTS, MAX_DEPTH, MAX_NAME_BYTES, NameId};
 use crate::event::BlindSpot;
 use crate::file::frames::Stop;
 use crate::file::{OpenError, Reader};
@@ -55,7 +55,7 @@ pub enum State {
     },
 }
 
-/// A record that contradicts those before it.
+/// A record that contradicts those before it, or passes a limit.
 #[derive(Debug)]
 pub struct Inconsistent;
 
@@ -87,7 +87,12 @@ impl Trace {
                 identity,
                 ..Program::default()
             }),
-            Record::Names(id, names) => self.program(id)?.names.extend(names),
+            Record::Names(id, names) => {
+                let known = &mut self.program(id)?.names;
+                let fits = known.len() + names.len() <= MAX_CONTEXTS as usize
+                    && names.iter().all(|name| name.len() <= MAX_NAME_BYTES);
+                fits.then(|| known.extend(names)).ok_or(Inconsistent)?;
+            }
             Record::Contexts(id, contexts) => {
                 let program = self.program(id)?;
                 contexts.into_iter().try_for_each(|context| program.define(context))?;
@@ -104,6 +109,8 @@ impl Trace {
             Record::Untraced(count) => self.untraced_processes = count,
             Record::Gpu(id, record) => self.program(id)?.note_gpu(record)?,
             Record::Story(id, chapter) => self.program(id)?.read_chapter(chapter)?,
+            Record::Volume(id, opening) => self.program(id)?.open_volume(opening)?,
+            Record::Reduced(id) => self.program(id)?.is_reduced = true,
             Record::Module(id, module, fact) => {
                 let program = self.program(id)?;
                 program.check([module])?;
@@ -171,8 +178,11 @@ pub struct Program {
     pub ending: Option<Ending>,
     pub lost: Vec<(Option<PoolKind>, u64)>,
     pub blind_spots: BTreeSet<BlindSpot>,
+    /// Only its totals are known.
+    pub is_reduced: bool,
     names: Vec<Vec<u8>>,
     contexts: Vec<Context>,
+    depths: Vec<u16>,
     sources: Map<(NameId, u32), String>,
 }
 
@@ -267,6 +277,12 @@ impl Program {
         if let Label::Module(part) = context.label {
             self.check([part])?;
         }
+        let above = self.depths.get((context.parent.0 as usize).wrapping_sub(1)).copied();
+        let depth = above.unwrap_or(0) + 1;
+        if depth > MAX_DEPTH || self.contexts.len() >= MAX_CONTEXTS as usize {
+            return Err(Inconsistent);
+        }
+        self.depths.push(depth);
         self.contexts.push(context);
         Ok(())
     }
@@ -285,12 +301,10 @@ impl Program {
             }
         }
         if !teardown {
-            self.ticks.pass_time(if interval.script_ran { interval.end_ns } else { 0 });
-            for &(signal, ticks) in &interval.ticks {
-                self.ticks.add(signal, ticks, interval.end_ns);
-            }
+            self.ticks.pass_interval(interval);
         }
-        self.history.push(point, self.ticks.best());
+        let signal = self.ticks.best();
+        self.history.push(point, interval.weight(signal), signal);
         self.last_event_ns = self.last_event_ns.max(interval.end_ns);
         if interval.mark == Some(Mark::ScriptEnd) {
             self.script_end_ns = Some(interval.end_ns);
@@ -313,6 +327,12 @@ impl Program {
     /// The signal that gives the program its steps, and their number.
     pub fn steps(&self) -> Option<(Signal, u64)> {
         self.ticks.best().map(|signal| (signal, self.ticks.steps(signal)))
+    }
+
+    /// Whether a block of `pool` may be a sample that stands for many.
+    pub fn is_sampled(&self, pool: Pool) -> bool {
+        pool == Pool::PYTHON
+            || pool == Pool::HEAP && self.blind_spots.contains(&BlindSpot::HeapSampled)
     }
 
     /// What `pool` held when the script ended, or else at the last event.

@@ -45,9 +45,7 @@ impl PoolState {
                     None => account.live,
                 };
             }
-            let opening = std::mem::replace(&mut account.live, context.live);
-            let floor = context.dip.unwrap_or(opening.floor(context.live));
-            Level { context: context.context, opening, floor, live: context.live }
+            Level::of(std::mem::replace(&mut account.live, context.live), context)
         });
         PoolPoint {
             pool: change.pool,

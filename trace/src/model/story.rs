@@ -4,34 +4,76 @@ use super::{Inconsistent, Program};
 use crate::Map;
 use crate::module::{Fact, Size, Weight};
 use crate::shape::Shape;
-use crate::story::{Chapter, Entry, Form, repeats};
+use crate::story::{Chapter, Entry, Opening, repeats};
+
+/// A chapter is at most a ring full of events.
+const MOST_CHAPTER_ENTRIES: u64 = 1 << 21;
 
 #[derive(Default)]
 pub struct Story {
-    pub forms: Vec<Form>,
     /// How many tensors were made.
     pub made: u64,
     /// By the tensor's number. A tensor that modules share is the first one's.
     pub weights: Map<u64, Weight>,
-    packed: Vec<Entry>,
-    /// The end of each chapter: its time, and how many entries there are by then.
+    /// Those before the last. The size limit may have left gaps between them.
+    closed: Vec<Volume>,
+    last: Volume,
+}
+
+#[derive(Default)]
+pub struct Volume {
+    /// With all the volume's forms.
+    pub opening: Opening,
+    /// Encoded, which takes a quarter of the room.
+    packed: Vec<u8>,
+    /// The end of each chapter: its time, and the position in the story.
     ends: Vec<(u64, u64)>,
 }
 
 impl Story {
-    /// All entries in order, none of them a repeat.
+    /// In order, and one at least.
+    pub fn volumes(&self) -> impl DoubleEndedIterator<Item = &Volume> + Clone {
+        self.closed.iter().chain([&self.last])
+    }
+
+    pub fn last(&self) -> &Volume {
+        &self.last
+    }
+
+    /// The entries that it had before any were dropped.
+    pub fn length(&self) -> u64 {
+        self.last.end()
+    }
+
+    /// The last end of a chapter up to `ns`: its time, and its position. `None` in a gap.
+    pub fn moment_before(&self, ns: u64) -> Option<(u64, u64)> {
+        let volume = self.volumes().rfind(|volume| volume.opening.at_ns <= ns)?;
+        let ended = &volume.ends[..volume.ends.partition_point(|(end_ns, _)| *end_ns <= ns)];
+        let moment = ended.last().copied().unwrap_or((ns, volume.opening.position));
+        let goes_on =
+            self.volumes().any(|next| next.opening.position == moment.1 && next.opening.at_ns > ns);
+        (moment.1 < volume.end() || moment.1 == self.length() || goes_on).then_some(moment)
+    }
+}
+
+impl Volume {
+    /// In order, none of them a repeat.
     pub fn entries(&self) -> impl Iterator<Item = Entry> + '_ {
-        repeats::unpack(&self.packed)
+        let mut rest = &self.packed[..];
+        repeats::unpack(std::iter::from_fn(move || {
+            let entry;
+            (entry, rest) = postcard::take_from_bytes(rest).ok()?;
+            Some(entry)
+        }))
+    }
+
+    /// The position after its last entry.
+    pub fn end(&self) -> u64 {
+        self.ends.last().map_or(self.opening.position, |(_, position)| *position)
     }
 
     pub fn length(&self) -> u64 {
-        self.ends.last().map_or(0, |(_, length)| *length)
-    }
-
-    /// The last end of a chapter up to `ns`: its time, and the number of entries before it.
-    pub fn moment_before(&self, ns: u64) -> (u64, u64) {
-        let ended = &self.ends[..self.ends.partition_point(|(end_ns, _)| *end_ns <= ns)];
-        ended.last().copied().unwrap_or((ns, 0))
+        self.end() - self.opening.position
     }
 }
 
@@ -58,11 +100,25 @@ impl Module {
 }
 
 impl Program {
+    pub(super) fn open_volume(&mut self, opening: Opening) -> Result<(), Inconsistent> {
+        self.check(opening.forms.iter().map(|form| form.context))?;
+        let counts = [opening.position, opening.operators, opening.made];
+        let ticks = opening.ticks.iter().map(|(_, ticks)| *ticks);
+        if opening.position < self.story.length()
+            || ticks.chain(counts).any(|count| count > 1 << 60)
+        {
+            return Err(Inconsistent);
+        }
+        let next = Volume { opening, ..Volume::default() };
+        self.story.closed.push(std::mem::replace(&mut self.story.last, next));
+        Ok(())
+    }
+
     pub(super) fn read_chapter(&mut self, chapter: Chapter) -> Result<(), Inconsistent> {
         self.check(chapter.forms.iter().map(|form| form.context))?;
         self.check(chapter.weights.iter().map(|(_, weight)| weight.module))?;
-        let forms = self.story.forms.len() + chapter.forms.len();
-        let mut length = self.story.length();
+        let forms = self.story.last.opening.forms.len() + chapter.forms.len();
+        let mut length = self.story.last.length();
         for entry in &chapter.entries {
             match *entry {
                 Entry::Made(form) if form as usize >= forms => return Err(Inconsistent),
@@ -81,13 +137,21 @@ impl Program {
             length += 1;
         }
         let story = &mut self.story;
-        story.forms.extend(chapter.forms);
+        if length - story.last.length() > MOST_CHAPTER_ENTRIES {
+            return Err(Inconsistent);
+        }
+        story.last.opening.forms.extend(chapter.forms);
         story.made = chapter.made;
         for (number, weight) in chapter.weights {
             story.weights.entry(number).or_insert(weight);
         }
-        story.packed.extend(chapter.entries);
-        story.ends.push((chapter.end_ns, length));
+        let volume = &mut story.last;
+        for entry in &chapter.entries {
+            postcard::to_io(entry, &mut volume.packed).map_err(|_| Inconsistent)?;
+        }
+        if !chapter.entries.is_empty() {
+            volume.ends.push((chapter.end_ns, volume.opening.position + length));
+        }
         Ok(())
     }
 }

@@ -81,15 +81,15 @@ impl Packer {
 }
 
 /// The entries that `packed` stands for. It stops at a repeat of what is not there.
-pub fn unpack(packed: &[Entry]) -> impl Iterator<Item = Entry> + '_ {
-    let (mut packed, mut window, mut repeat) = (packed.iter(), Window::default(), (0, 0));
+pub fn unpack(mut packed: impl Iterator<Item = Entry>) -> impl Iterator<Item = Entry> {
+    let (mut window, mut repeat) = (Window::default(), (0, 0));
     std::iter::from_fn(move || {
         let entry = loop {
             if let (back, left @ 1..) = &mut repeat {
                 *left -= 1;
                 break window.get(*back)?;
             }
-            match *packed.next()? {
+            match packed.next()? {
                 Entry::Repeat { back, count } => repeat = (back as usize, count),
                 entry => break entry,
             }
@@ -118,6 +118,6 @@ mod tests {
         }
         packed.extend(packer.take());
         assert!(packed.len() < 30_200, "{}", packed.len());
-        assert!(unpack(&packed).eq((0..900_000).map(entry)));
+        assert!(unpack(packed.into_iter()).eq((0..900_000).map(entry)));
     }
 }

@@ -19,7 +19,7 @@ use memshim_trace::record::How;
 use memshim_trace::steps::Signal;
 
 pub use self::sawtooth::Recurring;
-use super::pools::is_estimated;
+use super::pools::{is_estimated, sampling_error};
 use super::resident::limits::Outlook;
 use super::sites::{Place, Sites};
 
@@ -27,10 +27,10 @@ use super::sites::{Place, Sites};
 const LEAST_BYTES: u64 = 256 << 10;
 const LEAST_TENSORS: u64 = 100;
 
-/// Python's objects are sampled. With fewer samples a line has only chance to show, and with less
-/// than the second figure it is a trifle.
+/// With fewer samples a line has only chance to show, and with less than the second figure of a
+/// sampled pool it is a trifle.
 const LEAST_SAMPLES: u64 = 4;
-const LEAST_PYTHON_BYTES: u64 = 1 << 20;
+const LEAST_SAMPLED_BYTES: u64 = 1 << 20;
 
 /// Within one pass through a model, its activations pile up as steadily as a leak.
 const LEAST_PASSES: u64 = 4;
@@ -67,8 +67,9 @@ pub struct Leak {
     pub until_ns: u64,
     /// Events were lost, and a lost release looks like growth.
     pub is_doubtful: bool,
-    /// That, or more than a hundredth of it is Python's objects, which are sampled.
+    /// That, or more than a hundredth of it is known from samples.
     pub estimated: bool,
+    sampled_pools: Vec<Pool>,
     pub holder: Option<Holder>,
     /// The slower lines that leak through the same holder.
     pub others: Vec<Leak>,
@@ -127,6 +128,16 @@ pub fn most_gained(sites: &Sites<'_>, time: Range<u64>) -> Option<(Pool, Context
 }
 
 impl Leak {
+    pub fn is_sampled(&self, pool: Pool) -> bool {
+        self.sampled_pools.contains(&pool)
+    }
+
+    /// Of what it holds, if any of that is known from samples.
+    pub fn error_bytes(&self) -> Option<u64> {
+        let sampled = self.parts.iter().filter(|(pool, _)| self.is_sampled(*pool));
+        sampled.map(|(_, amount)| *amount).reduce(|sum, more| sum + more).map(sampling_error)
+    }
+
     pub fn has_line(&self, place: &Place) -> bool {
         std::iter::once(self).chain(&self.others).any(|leak| leak.place.line() == place.line())
     }
@@ -192,8 +203,9 @@ fn judge(sites: &Sites<'_>, parts: &[&Series], axis: &Axis, ended_well: bool) ->
     if most.bytes < LEAST_BYTES && most.blocks < LEAST_TENSORS {
         return None;
     }
-    let is_sampled = parts.iter().max_by_key(|series| series.most.bytes)?.pool == Pool::PYTHON;
-    let least_bytes = if is_sampled { LEAST_PYTHON_BYTES } else { LEAST_BYTES };
+    let largest = parts.iter().max_by_key(|series| series.most.bytes)?.pool;
+    let is_sampled = |pool: Pool| sites.program.is_sampled(pool);
+    let least_bytes = if is_sampled(largest) { LEAST_SAMPLED_BYTES } else { LEAST_BYTES };
     let (bytes, tensors) = sums(parts, axis);
     let progress: Vec<_> = axis.samples.iter().map(|sample| sample.progress).collect();
     let growth = steady::growth(&progress, &bytes, !axis.counts_steps)?;
@@ -241,13 +253,14 @@ fn judge(sites: &Sites<'_>, parts: &[&Series], axis: &Axis, ended_well: bool) ->
     by_promise.sort_by_key(|series| !series.pool.kind.holds_tensors());
     let holder =
         by_promise.iter().find_map(|series| holder::of(sites.program, series.pool, &grown(series)));
-    held.iter_mut()
-        .filter(|(series, _)| series.pool == Pool::PYTHON)
-        .for_each(|(_, amount)| amount.blocks = 0);
-    let amount: Amount = held.iter().map(|(_, amount)| *amount).sum();
+    let counted = |(series, amount): &(&Series, Amount)| match is_sampled(series.pool) {
+        true => Amount { blocks: 0, ..*amount },
+        false => *amount,
+    };
+    let amount: Amount = held.iter().map(counted).sum();
     let is_doubtful = held
         .iter()
-        .any(|(series, _)| series.pool != Pool::PYTHON && is_estimated(sites.program, series.pool));
+        .any(|(series, _)| !is_sampled(series.pool) && is_estimated(sites.program, series.pool));
     let x = |index: usize| {
         if axis.counts_steps { progress[index] } else { axis.samples[index].seconds }
     };
@@ -271,11 +284,16 @@ fn judge(sites: &Sites<'_>, parts: &[&Series], axis: &Axis, ended_well: bool) ->
         rises: kept_bytes[growth.start..].windows(2).filter(|pair| pair[1] > pair[0]).count(),
         is_doubtful,
         estimated: is_doubtful
-            || held.iter().any(|(series, part)| {
-                series.pool == Pool::PYTHON && part.bytes > amount.bytes / 100
-            }),
+            || held
+                .iter()
+                .any(|(series, part)| is_sampled(series.pool) && part.bytes > amount.bytes / 100),
         since_ns: span.first()?.start_ns,
         until_ns,
+        sampled_pools: held
+            .iter()
+            .map(|(series, _)| series.pool)
+            .filter(|pool| is_sampled(*pool))
+            .collect(),
         holder,
         others: Vec::new(),
         outlook: None,

@@ -3,7 +3,7 @@
 use memshim_trace::model::Program;
 use memshim_trace::pool::Pool;
 
-use crate::findings::tensors::operators::signed;
+use crate::findings::signed;
 
 /// The parts add up to `rss_bytes`. They were measured at slightly different moments.
 #[derive(Clone, Copy)]

@@ -23,8 +23,12 @@ pub enum When {
     Nanoseconds(u64),
 }
 
-/// The story has only so many steps, or operators.
-pub struct OutOfRange(pub u64);
+pub enum OutOfRange {
+    /// The story has only so many steps, or operators.
+    Beyond(u64),
+    /// The size limit has dropped that part.
+    Thinned,
+}
 
 pub struct Alive {
     pub pool: Pool,
@@ -70,10 +74,11 @@ pub(super) fn step_at(sites: &Sites<'_>, clock: Clock) -> Option<u64> {
 }
 
 pub(super) fn peak_of(sites: &Sites<'_>, pool: Pool) -> Option<Clock> {
-    let bytes = sites.program.pools.get(&pool)?.peak_bytes;
-    let mut highest = (0, None);
+    let state = sites.program.pools.get(&pool)?;
+    let (bytes, mut highest) = (state.peak_bytes, (0, None));
+    sites.program.story.moment_before(state.peak_ns.saturating_sub(1))?;
     // Where a release was missed, the story never gets as high as the pool's own books.
-    Replay::new(sites).until(|replay, happening| {
+    Replay::towards(sites, |opening| opening.at_ns < state.peak_ns).until(|replay, happening| {
         if matches!(happening, Happening::Made(_)) && replay.level(pool).bytes > highest.0 {
             highest = (replay.level(pool).bytes, Some(replay.clock));
         }
@@ -83,18 +88,27 @@ pub(super) fn peak_of(sites: &Sites<'_>, pool: Pool) -> Option<Clock> {
 }
 
 fn find(sites: &Sites<'_>, pool: Pool, when: When) -> Result<(When, Clock), OutOfRange> {
-    let mut replay = Replay::new(sites);
     let (signal, steps) = sites.program.steps().unwrap_or((Signal::Optimizer, 0));
     let clock = match when {
-        When::Peak => peak_of(sites, pool).unwrap_or_default(),
-        When::Step(step) if !(1..=steps).contains(&step) => return Err(OutOfRange(steps)),
-        When::Step(step) if step <= sites.program.ticks.ticks(signal) => {
-            replay.until(|replay, _| replay.clock.steps == step).unwrap_or(replay.clock)
+        When::Peak if sites.program.story.made == 0 && !sites.program.is_reduced => {
+            Clock::default()
         }
-        When::End | When::Step(_) => replay
-            .until(|_, happening| matches!(happening, Happening::ScriptEnds))
-            .unwrap_or(replay.clock),
+        _ if sites.program.is_reduced => return Err(OutOfRange::Thinned),
+        When::Peak => peak_of(sites, pool).ok_or(OutOfRange::Thinned)?,
+        When::Step(step) if !(1..=steps).contains(&step) => return Err(OutOfRange::Beyond(steps)),
+        When::Step(step) if step <= sites.program.ticks.ticks(signal) => {
+            let mut replay = Replay::towards_step(sites, step);
+            let found = replay.until(|replay, _| replay.clock.steps == step);
+            found.or((!replay.is_at_gap()).then_some(replay.clock)).ok_or(OutOfRange::Thinned)?
+        }
+        When::End | When::Step(_) => {
+            let mut replay = Replay::towards(sites, |_| true);
+            replay
+                .until(|_, happening| matches!(happening, Happening::ScriptEnds))
+                .unwrap_or(replay.clock)
+        }
         When::Operator(index) => {
+            let mut replay = Replay::towards(sites, |opening| opening.operators < index);
             let mut open = OpenCalls::new();
             replay.until(|replay, happening| match *happening {
                 Happening::Call(Callee::Operator | Callee::Node, context) => {
@@ -109,13 +123,16 @@ fn find(sites: &Sites<'_>, pool: Pool, when: When) -> Result<(When, Clock), OutO
             {
                 after = replay.clock;
             }
+            let beyond = OutOfRange::Beyond(replay.clock.operators);
             Some(after)
                 .filter(|clock| (1..=clock.operators).contains(&index))
-                .ok_or(OutOfRange(replay.clock.operators))?
+                .ok_or(if replay.is_at_gap() { OutOfRange::Thinned } else { beyond })?
         }
         When::Nanoseconds(ns) => {
-            let (ns, position) = sites.program.story.moment_before(ns);
-            (0..position).for_each(|_| _ = replay.next());
+            let (ns, position) =
+                sites.program.story.moment_before(ns).ok_or(OutOfRange::Thinned)?;
+            let mut replay = Replay::towards(sites, |opening| opening.position <= position);
+            while replay.clock.position < position && replay.next().is_some() {}
             return Ok((When::Nanoseconds(ns), replay.clock));
         }
     };
@@ -125,7 +142,7 @@ fn find(sites: &Sites<'_>, pool: Pool, when: When) -> Result<(When, Clock), OutO
 impl Alive {
     pub fn of(sites: &Sites<'_>, pool: Pool, when: When) -> Result<Self, OutOfRange> {
         let (when, clock) = find(sites, pool, when)?;
-        let mut lives = Replay::new(sites).lives(clock.position..clock.position + 1);
+        let mut lives = Replay::lives(sites, clock.position..clock.position + 1);
         lives.retain(|life| life.tensor.form.pool == pool);
 
         let (mut places, mut roles) = (HashMap::new(), [Amount::ZERO; _]);
@@ -197,7 +214,7 @@ impl Storage {
             role: life.role,
             module: weight.map_or(place.module.clone(), |weight| sites.module_name(weight.module)),
             place,
-            step: step_at(sites, life.tensor.born),
+            step: step_at(sites, life.tensor.born).filter(|_| !life.tensor.born_unseen),
             mark: life.tensor.mark.and_then(|mark| sites.name_of(mark)),
         }
     }

@@ -80,6 +80,11 @@ impl<'a> Subject<'a> {
             || self.pools().iter().any(|pool| super::pools::is_estimated(program, *pool))
     }
 
+    /// The share of the run that its operators and modules are known from, if that is not all.
+    pub fn share_played(&self) -> Option<f64> {
+        replay::share_played(&self.sites.program.story)
+    }
+
     /// The pools of a table that has rows for each, the most telling first.
     pub fn pools(&self) -> Vec<Pool> {
         let kind = self.kind();

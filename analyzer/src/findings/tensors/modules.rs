@@ -95,6 +95,11 @@ pub fn of(subject: &Subject<'_>) -> Vec<Module> {
             (true, false) => gradients.read(&parents, position),
             _ => {}
         }
+        if matches!(happening, Happening::Jump) {
+            kept.own.fill(0);
+            gradients.own.fill(0);
+            open.0.clear();
+        }
         let mut count = |tensor: &Tensor<'_>, change: fn(u64, u64) -> u64| {
             let work = sites.work(tensor.form.context);
             let gauge = match work.phase {
@@ -130,6 +135,9 @@ pub fn of(subject: &Subject<'_>) -> Vec<Module> {
                 if open.0.is_empty() && replay.clock.backward_passes == 0 {
                     returned.note(&kept.own, &parents, position);
                 }
+            }
+            Happening::Jump => {
+                replay.alive().for_each(|tensor| _ = count(tensor, u64::saturating_add))
             }
             Happening::ScriptEnds => break,
             _ => {}
@@ -181,7 +189,7 @@ pub fn of(subject: &Subject<'_>) -> Vec<Module> {
 /// The activations that no module made: the model's input, and what the loss keeps.
 fn outside_modules(subject: &Subject<'_>, position: u64) -> u64 {
     let (sites, kind) = (&subject.sites, subject.kind());
-    let lives = Replay::new(sites).lives(position..position + 1).into_iter();
+    let lives = Replay::lives(sites, position..position + 1).into_iter();
     let forms =
         lives.filter(|life| life.role == Some(Role::Activation)).map(|life| life.tensor.form);
     let outside =

@@ -8,7 +8,7 @@ use memshim_trace::context::ContextId;
 
 use super::Subject;
 use super::replay::{Callee, Happening, OpenCalls, Replay};
-use crate::findings::Place;
+use crate::findings::{Place, signed};
 
 /// The calls of one operator in one module and phase. Outside any module, on one line.
 pub struct Operator {
@@ -23,10 +23,6 @@ pub struct Figures {
     pub net_bytes: i64,
     /// The most that one call had taken at one time.
     pub peak_bytes: u64,
-}
-
-pub fn signed(bytes: u64) -> i64 {
-    bytes.try_into().unwrap_or(i64::MAX)
 }
 
 /// By net bytes.
@@ -50,6 +46,10 @@ pub fn of(subject: &Subject<'_>) -> Vec<Operator> {
             }
             Happening::Return(_, context) => {
                 open.end(context);
+                continue;
+            }
+            Happening::Jump => {
+                open.0.clear();
                 continue;
             }
             _ => continue,

@@ -1,12 +1,16 @@
-//! Plays a story from its start, and keeps the books as it goes.
+//! Plays a story, and keeps the books as it goes.
+//!
+//! A week's story cannot be played whole, and the size limit may have dropped parts of it. So a
+//! replay plays the volumes that its question needs, and jumps over the others.
 
 use std::ops::Range;
 
 use memshim_trace::Map;
 use memshim_trace::context::{ContextId, Label};
+use memshim_trace::model::{Story, Volume};
 use memshim_trace::pool::{Amount, Pool, PoolKind};
 use memshim_trace::steps::Signal;
-use memshim_trace::story::{Entry, Form};
+use memshim_trace::story::{Entry, Form, Opening};
 
 use super::roles::{self, Role};
 use crate::findings::sites::Sites;
@@ -14,6 +18,10 @@ use crate::findings::work::Phase;
 
 /// Calls that never return are forgotten beyond this many.
 const MOST_OPEN: usize = 1024;
+
+/// The entries that are played on the way to a moment, and for a question about the whole run.
+const MOST_ON_THE_WAY: u64 = 8 << 20;
+const MOST_IN_ALL: u64 = 64 << 20;
 
 /// How far the story has come, by each measure.
 #[derive(Clone, Copy, Default)]
@@ -35,6 +43,8 @@ pub struct Tensor<'a> {
     pub number: u64,
     pub form: &'a Form,
     pub born: Clock,
+    /// It was born in a part that was not played, at some time after `born`.
+    pub born_unseen: bool,
     pub born_in_node: bool,
     pub is_input: bool,
     pub mark: Option<ContextId>,
@@ -65,6 +75,8 @@ pub enum Happening<'a> {
     Return(Callee, ContextId),
     StepEnds,
     ScriptEnds,
+    /// A part was left out. Tensors have come and gone, and open calls have ended.
+    Jump,
     Other,
 }
 
@@ -73,7 +85,10 @@ pub struct Replay<'a> {
     /// A node has run, and nothing since that is no part of a backward pass.
     pub in_backward: bool,
     sites: &'a Sites<'a>,
+    /// Those still to be played, the last first.
+    volumes: Vec<&'a Volume>,
     entries: Box<dyn Iterator<Item = Entry> + 'a>,
+    forms: &'a [Form],
     signal: Option<Signal>,
     made: u64,
     alive: Map<u64, Tensor<'a>>,
@@ -107,13 +122,57 @@ impl<T> OpenCalls<T> {
     }
 }
 
+fn both_ends(story: &Story) -> Vec<&Volume> {
+    let (total, mut before) = (story.volumes().map(Volume::length).sum::<u64>(), 0);
+    let is_at_an_end = |volume: &&Volume| {
+        let start = before;
+        before = start + volume.length();
+        start < MOST_IN_ALL / 2 || total - before < MOST_IN_ALL / 2
+    };
+    story.volumes().filter(is_at_an_end).collect()
+}
+
+/// The share of the story that [`Replay::new`] plays, if that is not all.
+pub fn share_played(story: &Story) -> Option<f64> {
+    let played: u64 = both_ends(story).into_iter().map(Volume::length).sum();
+    (played < story.length()).then(|| played as f64 / story.length() as f64)
+}
+
 impl<'a> Replay<'a> {
+    /// Of the whole run, or else of its start and its end.
     pub fn new(sites: &'a Sites<'a>) -> Self {
+        Self::of(sites, both_ends(&sites.program.story))
+    }
+
+    /// Of the last volume that `begins_before` a moment, if that is kept, and on to the next gap.
+    pub fn towards(sites: &'a Sites<'a>, begins_before: impl Fn(&Opening) -> bool) -> Self {
+        let all: Vec<_> = sites.program.story.volumes().collect();
+        let goal = all.iter().rposition(|volume| begins_before(&volume.opening)).unwrap_or(0);
+        let follows = |at: &usize| all[at - 1].end() == all[*at].opening.position;
+        let end = (goal + 1..all.len()).find(|at| !follows(at)).unwrap_or(all.len());
+        let is_near = all[goal].opening.position <= MOST_ON_THE_WAY;
+        let chosen = (0..end).filter(|at| is_near || *at == 0 || at + 1 >= goal);
+        Self::of(sites, chosen.map(|at| all[at]).collect())
+    }
+
+    pub fn towards_position(sites: &'a Sites<'a>, position: u64) -> Self {
+        Self::towards(sites, |opening| opening.position < position)
+    }
+
+    /// Towards the end of that step.
+    pub fn towards_step(sites: &'a Sites<'a>, step: u64) -> Self {
+        Self::towards(sites, |opening| opening.ticks(sites.program.ticks.best()) < step)
+    }
+
+    fn of(sites: &'a Sites<'a>, mut volumes: Vec<&'a Volume>) -> Self {
+        volumes.reverse();
         Self {
             clock: Clock::default(),
             in_backward: false,
             sites,
-            entries: Box::new(sites.program.story.entries()),
+            volumes,
+            entries: Box::new(std::iter::empty()),
+            forms: &[],
             signal: sites.program.ticks.best(),
             made: 0,
             alive: Map::default(),
@@ -121,6 +180,17 @@ impl<'a> Replay<'a> {
             open_nodes: 0,
             open_marks: Vec::new(),
         }
+    }
+
+    /// Whether it has been played up to a part that was dropped.
+    pub fn is_at_gap(&self) -> bool {
+        let story = &self.sites.program.story;
+        let ends_here = |volume: &Volume| volume.end() == self.clock.position;
+        self.volumes.is_empty() && story.volumes().any(ends_here) && !ends_here(story.last())
+    }
+
+    pub fn alive(&self) -> impl Iterator<Item = &Tensor<'a>> {
+        self.alive.values()
     }
 
     pub fn level(&self, pool: Pool) -> Amount {
@@ -165,9 +235,10 @@ impl<'a> Replay<'a> {
 
     /// The tensors that are alive at any of `positions`. Their roles depend on how they end, so
     /// the story is played for a few steps more.
-    pub fn lives(mut self, positions: Range<u64>) -> Vec<Life<'a>> {
+    pub fn lives(sites: &'a Sites<'a>, positions: Range<u64>) -> Vec<Life<'a>> {
+        let mut replay = Self::towards(sites, |opening| opening.position <= positions.start);
         let (mut dead, mut last_step) = (Vec::new(), u64::MAX);
-        self.until(|replay, happening| {
+        replay.until(|replay, happening| {
             let now = replay.clock;
             if now.position >= positions.end {
                 last_step = last_step.min(now.steps + 3);
@@ -183,9 +254,9 @@ impl<'a> Replay<'a> {
             }
             now.steps >= last_step
         });
-        let alive = self.alive.values().filter(|tensor| tensor.born.position < positions.end);
+        let alive = replay.alive.values().filter(|tensor| tensor.born.position < positions.end);
         let life = |(tensor, death): (Tensor<'a>, Option<(Clock, ContextId)>)| Life {
-            role: roles::of(self.sites, &tensor, death, self.clock),
+            role: roles::of(sites, &tensor, death, replay.clock),
             died: death.map(|(clock, _)| clock),
             freed_by: death.map_or(ContextId::ROOT, |(_, by)| by),
             tensor,
@@ -194,6 +265,40 @@ impl<'a> Replay<'a> {
             dead.into_iter().chain(alive.map(|tensor| (*tensor, None))).map(life).collect();
         lives.sort_by_key(|life| life.tensor.number);
         lives
+    }
+
+    fn jump_to(&mut self, opening: &'a Opening) {
+        let (known, born, mut number) = (std::mem::take(&mut self.alive), self.clock, 0u64);
+        self.levels.clear();
+        for &(rise, form) in &opening.alive {
+            number = number.saturating_add(rise);
+            let Some(form) = opening.forms.get(form as usize) else { continue };
+            let maker = self.sites.work(form.context).operator;
+            let born_in_node = maker.and_then(|maker| self.callee(maker)) == Some(Callee::Node);
+            let unseen = Tensor {
+                number,
+                form,
+                born,
+                born_unseen: true,
+                born_in_node,
+                is_input: false,
+                mark: None,
+            };
+            self.alive.insert(number, known.get(&number).copied().unwrap_or(unseen));
+            *self.level_mut(form.pool) += Amount::block(form.size);
+        }
+        let passes = u64::from(born.backward_passes > 0);
+        self.clock = Clock {
+            position: opening.position,
+            steps: opening.ticks(self.signal),
+            optimizer_steps: opening.ticks(Some(Signal::Optimizer)),
+            operators: opening.operators,
+            // These two are only ever compared.
+            nodes: born.nodes + passes,
+            backward_passes: born.backward_passes + passes,
+        };
+        (self.made, self.in_backward, self.open_nodes) = (opening.made, false, 0);
+        self.open_marks.clear();
     }
 
     fn level_mut(&mut self, pool: Pool) -> &mut Amount {
@@ -243,10 +348,17 @@ impl<'a> Replay<'a> {
     fn play(&mut self, entry: Entry) -> Option<Happening<'a>> {
         Some(match entry {
             Entry::Made(form) => {
-                let form = self.sites.program.story.forms.get(form as usize)?;
+                let form = self.forms.get(form as usize)?;
                 let (born, born_in_node, mark) = (self.clock, self.open_nodes > 0, self.mark());
-                let tensor =
-                    Tensor { number: self.made, form, born, born_in_node, is_input: false, mark };
+                let tensor = Tensor {
+                    number: self.made,
+                    form,
+                    born,
+                    born_unseen: false,
+                    born_in_node,
+                    is_input: false,
+                    mark,
+                };
                 self.alive.insert(self.made, tensor);
                 self.made += 1;
                 *self.level_mut(form.pool) += Amount::block(form.size);
@@ -289,7 +401,17 @@ impl<'a> Iterator for Replay<'a> {
     type Item = Happening<'a>;
 
     fn next(&mut self) -> Option<Happening<'a>> {
-        let entry = self.entries.next()?;
+        let entry = loop {
+            if let Some(entry) = self.entries.next() {
+                break entry;
+            }
+            let volume = self.volumes.pop()?;
+            (self.entries, self.forms) = (Box::new(volume.entries()), &volume.opening.forms);
+            if volume.opening.position != self.clock.position {
+                self.jump_to(&volume.opening);
+                return Some(Happening::Jump);
+            }
+        };
         self.clock.position += 1;
         Some(self.play(entry).unwrap_or(Happening::Other))
     }

@@ -8,11 +8,10 @@ use memshim_trace::context::ContextId;
 use memshim_trace::pool::PoolKind;
 
 use super::alive::{self, OutOfRange, Storage};
-use super::operators::signed;
 use super::replay::{Callee, Clock, Happening, Life, OpenCalls, Replay};
 use super::{Role, Subject};
-use crate::findings::Place;
 use crate::findings::work::Phase;
+use crate::findings::{Place, signed};
 
 /// Where there is no step to show, so many entries on either side of the peak are.
 const REACH: u64 = 200_000;
@@ -57,16 +56,19 @@ pub fn calls(subject: &Subject<'_>, number: u64) -> Result<Vec<Call>, OutOfRange
     // The step in which a job was killed never ended.
     let begun =
         steps.max(1) + u64::from(steps > 0 && subject.sites.program.script_end_ns.is_none());
-    (1..=begun).contains(&number).then_some(()).ok_or(OutOfRange(steps))?;
-    Ok(follow(subject, span_of(subject, number, false)).calls)
+    (1..=begun).contains(&number).then_some(()).ok_or(OutOfRange::Beyond(steps))?;
+    Ok(follow(subject, span_of(subject, number, false).ok_or(OutOfRange::Thinned)?).calls)
 }
 
 /// From the end of the step before. For a chart it goes on to the next operator, which takes in a
 /// `zero_grad`, and the first step leaves out the set-up.
-fn span_of(subject: &Subject<'_>, number: u64, for_chart: bool) -> Range<Clock> {
-    let mut replay = Replay::new(&subject.sites);
-    let mut start =
-        if number > 1 { replay.until(|replay, _| replay.clock.steps + 1 == number) } else { None };
+fn span_of(subject: &Subject<'_>, number: u64, for_chart: bool) -> Option<Range<Clock>> {
+    let mut replay = Replay::towards_step(&subject.sites, number);
+    let mut start = if number > 1 {
+        Some(replay.until(|replay, _| replay.clock.steps + 1 == number)?)
+    } else {
+        None
+    };
     let mut before = replay.clock;
     replay.until(|replay, happening| {
         let operator = match happening {
@@ -86,51 +88,54 @@ fn span_of(subject: &Subject<'_>, number: u64, for_chart: bool) -> Range<Clock> 
         }
         is_over || matches!(happening, Happening::ScriptEnds)
     });
-    start.unwrap_or_default()..before
+    let is_whole = before.steps >= number || !replay.is_at_gap();
+    is_whole.then(|| start.unwrap_or_default()..before)
 }
 
 fn follow(subject: &Subject<'_>, span: Range<Clock>) -> Step {
     let (sites, kind) = (&subject.sites, subject.kind());
     let (mut calls, mut marks, mut places) = (Vec::<Call>::new(), Vec::new(), HashMap::new());
     let mut open = OpenCalls::<(usize, u64)>::new();
-    Replay::new(sites).until(|replay, happening| {
-        let (clock, level) = (replay.clock, replay.bytes_of(kind));
-        match *happening {
-            _ if !(span.start.position + 1..=span.end.position).contains(&clock.position) => {}
-            Happening::Call(Callee::Operator | Callee::Node, context) => {
-                open.begin(context, (calls.len(), level));
-                calls.push(Call {
-                    index: clock.operators,
-                    place: places
-                        .entry(context)
-                        .or_insert_with(|| Rc::new(sites.place(context)))
-                        .clone(),
-                    mark: replay.mark().and_then(|mark| sites.name_of(mark)),
-                    net_bytes: 0,
-                    peak_bytes: level,
-                    after_bytes: level,
-                });
-            }
-            Happening::Call(Callee::Mark, mark) => {
-                marks.extend(sites.name_of(mark).map(|name| (clock.operators, name)))
-            }
-            Happening::Return(_, context) => _ = open.end(context),
-            Happening::Freed(tensor, _) if open.0.is_empty() && replay.is_argument(&tensor) => {
-                if let Some(call) = calls.last_mut().filter(|_| tensor.form.pool.kind == kind) {
-                    call.after_bytes = call.after_bytes.saturating_sub(tensor.form.size);
+    Replay::towards(sites, |opening| opening.position <= span.start.position).until(
+        |replay, happening| {
+            let (clock, level) = (replay.clock, replay.bytes_of(kind));
+            match *happening {
+                _ if !(span.start.position + 1..=span.end.position).contains(&clock.position) => {}
+                Happening::Call(Callee::Operator | Callee::Node, context) => {
+                    open.begin(context, (calls.len(), level));
+                    calls.push(Call {
+                        index: clock.operators,
+                        place: places
+                            .entry(context)
+                            .or_insert_with(|| Rc::new(sites.place(context)))
+                            .clone(),
+                        mark: replay.mark().and_then(|mark| sites.name_of(mark)),
+                        net_bytes: 0,
+                        peak_bytes: level,
+                        after_bytes: level,
+                    });
                 }
-            }
-            Happening::Made(_) | Happening::Freed(..) => {
-                for (_, (index, before)) in &open.0 {
-                    let call = &mut calls[*index];
-                    (call.peak_bytes, call.after_bytes) = (call.peak_bytes.max(level), level);
-                    call.net_bytes = signed(level) - signed(*before);
+                Happening::Call(Callee::Mark, mark) => {
+                    marks.extend(sites.name_of(mark).map(|name| (clock.operators, name)))
                 }
+                Happening::Return(_, context) => _ = open.end(context),
+                Happening::Freed(tensor, _) if open.0.is_empty() && replay.is_argument(&tensor) => {
+                    if let Some(call) = calls.last_mut().filter(|_| tensor.form.pool.kind == kind) {
+                        call.after_bytes = call.after_bytes.saturating_sub(tensor.form.size);
+                    }
+                }
+                Happening::Made(_) | Happening::Freed(..) => {
+                    for (_, (index, before)) in &open.0 {
+                        let call = &mut calls[*index];
+                        (call.peak_bytes, call.after_bytes) = (call.peak_bytes.max(level), level);
+                        call.net_bytes = signed(level) - signed(*before);
+                    }
+                }
+                _ => {}
             }
-            _ => {}
-        }
-        clock.position >= span.end.position
-    });
+            clock.position >= span.end.position
+        },
+    );
     Step { number: None, kind, calls, marks, levels: Vec::new(), lifetimes: Vec::new() }
 }
 
@@ -140,20 +145,31 @@ impl Step {
         let sites = &subject.sites;
         let peak = alive::peak_of(sites, *subject.pools().first()?)?;
         let chosen = number.or(alive::step_at(sites, peak));
-        let span = chosen.map(|number| span_of(subject, number, true));
+        let span = chosen.and_then(|number| span_of(subject, number, true));
         let span = span.filter(|span| number.is_some() || span.start.position < peak.position);
+        // A step that was asked for is not replaced by another.
+        (span.is_some() || number.is_none()).then_some(())?;
         let number = chosen.filter(|_| span.is_some());
         let span = span.unwrap_or_else(|| {
-            let mut replay = Replay::new(sites);
-            let start = (peak.position > REACH)
-                .then(|| replay.until(|replay, _| replay.clock.position + REACH >= peak.position));
+            let mut replay = Replay::towards_position(sites, peak.position);
+            let volume = sites
+                .program
+                .story
+                .volumes()
+                .rfind(|volume| volume.opening.position < peak.position);
+            let first = peak
+                .position
+                .saturating_sub(REACH)
+                .max(volume.map_or(0, |volume| volume.opening.position));
+            let start =
+                (first > 0).then(|| replay.until(|replay, _| replay.clock.position >= first));
             replay.until(|replay, happening| {
                 replay.clock.position >= peak.position + REACH
                     || matches!(happening, Happening::ScriptEnds)
             });
             start.flatten().unwrap_or_default()..replay.clock
         });
-        let mut lives = Replay::new(sites).lives(span.start.position..span.end.position + 1);
+        let mut lives = Replay::lives(sites, span.start.position..span.end.position + 1);
         lives.retain(|life| life.tensor.form.pool.kind == subject.kind());
         let (levels, peak) = levels(&lives, &span);
         let lifetimes = lifetimes(subject, &lives, &span, peak);

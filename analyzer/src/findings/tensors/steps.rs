@@ -10,7 +10,7 @@ use super::replay::{Happening, Replay};
 /// Step 1 includes all that came before the loop.
 pub struct Step {
     pub pool: Pool,
-    /// Outside the pools of tensors, a long run's steps are merged: a row is for `first..=step`.
+    /// Outside the pools of tensors, and in them if the story is not whole, a long run's steps are merged: a row is for `first..=step`.
     pub first: u64,
     pub step: u64,
     pub peak_bytes: u64,
@@ -20,7 +20,10 @@ pub struct Step {
 /// For each pool, its steps in order.
 pub fn of(subject: &Subject<'_>) -> Vec<Vec<Step>> {
     let Some((signal, steps)) = subject.sites.program.steps() else { return Vec::new() };
-    let of_pool = |pool: Pool| match pool.kind.holds_tensors() {
+    let of_pool = |pool: Pool| match pool.kind.holds_tensors()
+        && subject.share_played().is_none()
+        && !subject.sites.program.is_reduced
+    {
         true => from_story(subject, pool, steps),
         false => from_history(subject, pool, (signal, steps)),
     };

@@ -13,7 +13,7 @@ use crate::findings::gpus::{GpuBooks, Split};
 use crate::findings::resident::tree::{Member, Total};
 use crate::findings::{
     Cause, Contents, Frame, Leak, OutOfMemory, Outcome, Phase, Place, PoolSummary, Process,
-    Retries, Row, Summary, Warnings,
+    Retries, Row, Summary, Warnings, sampling_error,
 };
 
 const SCHEMA: u32 = 1;
@@ -38,7 +38,8 @@ pub fn summary(summary: &Summary, top: usize) -> String {
                 "pool": pool.pool.kind.name(),
                 "device": pool.pool.device,
                 "bytes": row.amount.bytes,
-                "blocks": words::blocks(pool.pool, row.amount.blocks),
+                "error_bytes": pool.is_sampled.then(|| sampling_error(row.amount)),
+                "blocks": words::blocks(pool.is_sampled, row.amount.blocks),
             });
             with_place(figures, &row.place)
         };
@@ -189,9 +190,10 @@ fn pool(pid: u32, pool: &PoolSummary) -> Value {
         "pool": pool.pool.kind.name(),
         "device": pool.pool.device,
         "estimated": pool.estimated,
-        "allocations": words::blocks(pool.pool, pool.allocated.blocks),
+        "allocations": words::blocks(pool.is_sampled, pool.allocated.blocks),
         "allocated_bytes": pool.allocated.bytes,
         "peak_bytes": pool.peak_bytes,
+        "peak_error_bytes": pool.is_sampled.then(|| sampling_error(pool.peak.total)),
         "peak_seconds": seconds(pool.peak_ns),
         "peak_step": pool.peak_step,
         "peak_phase": cause.and_then(|place| place.phase).map(Phase::name),
@@ -199,7 +201,8 @@ fn pool(pid: u32, pool: &PoolSummary) -> Value {
         "peak_module": cause.and_then(|place| place.module.as_ref()),
         "peak_roles": pool.peak_tensors.as_ref().map(tensors::roles),
         "live_bytes": pool.live.total.bytes,
-        "live_blocks": words::blocks(pool.pool, pool.live.total.blocks),
+        "live_error_bytes": pool.is_sampled.then(|| sampling_error(pool.live.total)),
+        "live_blocks": words::blocks(pool.is_sampled, pool.live.total.blocks),
     })
 }
 
@@ -210,7 +213,8 @@ fn leak(leak: &Leak) -> Value {
         "device": leak.pool.device,
         "estimated": leak.estimated,
         "bytes": leak.amount.bytes,
-        "blocks": words::blocks(leak.pool, leak.amount.blocks),
+        "error_bytes": leak.error_bytes(),
+        "blocks": words::blocks(leak.is_sampled(leak.pool), leak.amount.blocks),
         "tensors": leak.tensors,
         "bytes_per_step": leak.per_step.map(|rate| rate.bytes.round() as u64),
         "tensors_per_step": leak.per_step.map(|rate| rate.tensors),

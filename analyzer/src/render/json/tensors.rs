@@ -119,7 +119,7 @@ pub fn steps(subject: &Subject<'_>, pools: &[Vec<Step>], top: usize) -> Vec<Valu
             "device": step.pool.device,
             "peak_bytes": step.peak_bytes,
             "live_bytes": step.live.bytes,
-            "live_blocks": words::blocks(step.pool, step.live.blocks),
+            "live_blocks": words::blocks(subject.sites.program.is_sampled(step.pool), step.live.blocks),
         });
         row(subject, fields)
     });

@@ -45,12 +45,15 @@ fn bars(pool: &PoolSummary, rows: usize) -> Vec<Bar> {
         name,
         detail,
         pieces: vec![(amount.bytes, colour)],
-        figures: format!(
-            "{}{} in {}",
-            words::about(pool.estimated),
-            size(amount.bytes),
-            counted(amount.blocks, noun)
-        ),
+        figures: match pool.is_sampled {
+            true => format!("~{} {}", size(amount.bytes), words::error(amount)),
+            false => format!(
+                "{}{} in {}",
+                words::about(pool.estimated),
+                size(amount.bytes),
+                counted(amount.blocks, noun)
+            ),
+        },
     };
     let sites = shown.iter().map(|row| {
         bar(

@@ -64,7 +64,13 @@ pub fn summary(summary: &Summary, style: &Style<'_>) -> String {
         if let Some(alive) = pool.peak_tensors.as_ref().filter(|alive| !alive.tensors.is_empty()) {
             tensors::explain(&mut page, alive);
         }
-        tables::contents(&mut page, (pool.pool, pool.estimated), &pool.peak, summary, style.rows);
+        tables::contents(
+            &mut page,
+            (pool.pool, pool.estimated, pool.is_sampled),
+            &pool.peak,
+            summary,
+            style.rows,
+        );
     }
     let moment = match main.ending {
         _ if main.script_ended => "ALIVE WHEN THE SCRIPT ENDED",
@@ -80,7 +86,13 @@ pub fn summary(summary: &Summary, style: &Style<'_>) -> String {
         );
         page.gap();
         page.paragraph(STRONG, moment, &title);
-        tables::contents(&mut page, (pool.pool, pool.estimated), &pool.live, summary, style.rows);
+        tables::contents(
+            &mut page,
+            (pool.pool, pool.estimated, pool.is_sampled),
+            &pool.live,
+            summary,
+            style.rows,
+        );
     }
     next(&mut page, summary, style.trace);
     page.finish()

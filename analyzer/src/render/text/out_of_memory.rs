@@ -69,7 +69,7 @@ fn in_full(page: &mut Page, error: &OutOfMemory, summary: &Summary, rows: usize)
     page.paragraph(STRONG, "ALIVE AT THE ERROR", &title);
     tables::contents(
         page,
-        (error.pool, summary.warnings.lost_events > 0),
+        (error.pool, summary.warnings.lost_events > 0, false),
         &error.alive,
         summary,
         rows,

@@ -64,7 +64,7 @@ pub fn pools(page: &mut Page, process: &Process, name_process: bool) {
             _ => pool.pool.to_string(),
         };
         let [live_blocks, allocations] = [pool.live.total.blocks, pool.allocated.blocks]
-            .map(|blocks| words::blocks(pool.pool, blocks).map(count));
+            .map(|blocks| words::blocks(pool.is_sampled, blocks).map(count));
         let figures = [
             Some(size(pool.peak_bytes)),
             Some(size(pool.live.total.bytes)),
@@ -74,6 +74,7 @@ pub fn pools(page: &mut Page, process: &Process, name_process: bool) {
         let [peak, live, blocks, allocations] = figures.map(|figure| {
             figure.map(|figure| format!("{}{figure}", about(pool.estimated))).unwrap_or_default()
         });
+        let blocks = if pool.is_sampled { words::error(pool.peak.total) } else { blocks };
         page.line(&[(
             PLAIN,
             &format!("  {name:<28}{peak:>12}{live:>12}{blocks:>16}{allocations:>16}"),
@@ -86,7 +87,7 @@ pub fn pools(page: &mut Page, process: &Process, name_process: bool) {
 
 pub fn contents(
     page: &mut Page,
-    (pool, estimated): (Pool, bool),
+    (pool, estimated, is_sampled): (Pool, bool, bool),
     contents: &Contents,
     summary: &Summary,
     rows: usize,
@@ -102,17 +103,17 @@ pub fn contents(
         format!(
             "{site:>6}{:>11}{:>11}  ",
             format!("{}{}", about(estimated), size(amount.bytes)),
-            count(amount.blocks)
+            if is_sampled { words::error(amount) } else { count(amount.blocks) }
         )
     };
-    let noun = format!("{}s", words::block(pool.kind));
+    let noun = if is_sampled { "error".into() } else { format!("{}s", words::block(pool.kind)) };
     page.line(&[(FAINT, &format!("{:>6}{:>11}{noun:>11}  where", "site", "size"))]);
     for (row, line) in shown.iter().zip(&lines) {
         let figures = figures(&row.place.number.to_string(), row.amount);
         let mark = if summary.leaks_at(&row.place) { "  LEAK" } else { "" };
         let code = words::fit(
             &words::code(&row.place),
-            COLUMNS.saturating_sub(figures.len() + width + mark.len()),
+            COLUMNS.saturating_sub(figures.width() + width + mark.len()),
         );
         page.line(&[(PLAIN, &figures), (PLACE, &pad(line, width)), (PLAIN, &code), (BAD, mark)]);
     }

@@ -143,7 +143,7 @@ impl Sheet<'_> {
                     &format!("{}, {title}", self.subject.kind().name()),
                 );
                 let cells = ranked.into_iter().take(rows).map(|Operator { place, figures }| {
-                    let each = figures.net_bytes / operators::signed(figures.calls.max(1));
+                    let each = figures.net_bytes / crate::findings::signed(figures.calls.max(1));
                     [
                         change(figures.net_bytes),
                         change(each),
@@ -290,7 +290,7 @@ impl Sheet<'_> {
                 let shown = steps::spread(all, rows);
                 let cells = shown.iter().map(|row| {
                     let step = if row.first < row.step { format!("{}-{}", row.first, row.step) } else { row.step.to_string() };
-                    [step, self.size(row.peak_bytes), self.size(row.live.bytes), words::blocks(row.pool, row.live.blocks).map(count).unwrap_or_default()]
+                    [step, self.size(row.peak_bytes), self.size(row.live.bytes), words::blocks(self.subject.sites.program.is_sampled(row.pool), row.live.blocks).map(count).unwrap_or_default()]
                 });
                 let noun = if first.pool.kind.holds_tensors() { "tensors" } else { "blocks" };
                 grid(page, [("step", Figure), ("peak", Figure), ("at its end", Figure), (noun, Figure)], cells);

@@ -62,14 +62,21 @@ pub fn in_full(page: &mut Page, leak: &Leak, name_process: bool) {
     made_at(page, place, name_process.then_some(leak.pid));
     held_by(page, leak.holder.as_ref());
 
-    let part = |(pool, amount): &(Pool, Amount)| match words::blocks(*pool, amount.blocks) {
+    let part = |(pool, amount): &(Pool, Amount)| match words::blocks(
+        leak.is_sampled(*pool),
+        amount.blocks,
+    ) {
         Some(blocks) => format!(
             "{}{} of {pool} in {}",
             words::about(leak.is_doubtful),
             size(amount.bytes),
             counted(blocks, words::block(pool.kind))
         ),
-        None => format!("~{} of Python objects", size(amount.bytes)),
+        None => {
+            let what =
+                if *pool == Pool::PYTHON { "Python objects".into() } else { pool.to_string() };
+            format!("~{} {} of {what}", size(amount.bytes), words::error(*amount))
+        }
     };
     page.paragraph(
         FAINT,

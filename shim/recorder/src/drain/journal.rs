@@ -32,9 +32,14 @@ enum Item {
     Cursor(ProgramId, Cursor),
     Retired(ProgramId),
     /// The items since the last commit take effect.
-    Commit {
-        trace_bytes: u64,
-    },
+    Commit(Vec<Extent>),
+}
+
+/// How long the trace is, after it has been thinned so many times.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Extent {
+    pub generation: u32,
+    pub bytes: u64,
 }
 
 pub struct Journal {
@@ -69,8 +74,8 @@ impl Journal {
         self.put(&Item::Retired(program))
     }
 
-    pub fn commit(&mut self, trace_bytes: u64) -> io::Result<()> {
-        self.put(&Item::Commit { trace_bytes })?;
+    pub fn commit(&mut self, trace: &[Extent]) -> io::Result<()> {
+        self.put(&Item::Commit(trace.into()))?;
         self.file.flush()
     }
 
@@ -78,7 +83,7 @@ impl Journal {
     pub fn shrink<'a>(
         &mut self,
         drains: impl Iterator<Item = &'a Drain> + Clone,
-        trace_bytes: u64,
+        trace: Extent,
     ) -> io::Result<()> {
         let blocks: usize = drains.clone().map(|drain| drain.blocks().count()).sum();
         if self.bytes < SMALLEST_REWRITE_BYTES || (self.changes > 0 && self.changes < 2 * blocks) {
@@ -88,7 +93,7 @@ impl Journal {
         for drain in drains {
             fresh.note(drain, drain.blocks().as_changes())?;
         }
-        fresh.commit(trace_bytes)?;
+        fresh.commit(&[trace])?;
         fs::rename(&fresh.path, &self.path)?;
         *self = Self { path: std::mem::take(&mut self.path), ..fresh };
         Ok(())
@@ -105,7 +110,7 @@ impl Journal {
 /// The recorder's state at its last commit.
 #[derive(Default)]
 pub struct Committed {
-    pub trace_bytes: u64,
+    pub trace: Vec<Extent>,
     pub programs: HashMap<ProgramId, (Blocks, Cursor)>,
 }
 
@@ -114,8 +119,8 @@ pub fn read(path: &Path) -> io::Result<Committed> {
     let (mut committed, mut pending, mut payload) = (Committed::default(), Vec::new(), Vec::new());
     while frames::read(&mut file, &mut payload)?.is_ok() {
         match postcard::from_bytes(&payload).map_err(io::Error::other)? {
-            Item::Commit { trace_bytes } => {
-                committed.trace_bytes = trace_bytes;
+            Item::Commit(trace) => {
+                committed.trace = trace;
                 pending.drain(..).for_each(|item| committed.apply(item));
             }
             item => pending.push(item),
@@ -133,7 +138,7 @@ impl Committed {
             }
             Item::Cursor(id, cursor) => self.programs.entry(id).or_default().1 = cursor,
             Item::Retired(id) => _ = self.programs.remove(&id),
-            Item::Commit { .. } => {}
+            Item::Commit(_) => {}
         }
     }
 }

@@ -29,7 +29,12 @@ pub struct Drain {
 
 impl Drain {
     /// Starts on a program that the trace does not have yet.
-    pub fn start(id: ProgramId, file: RingFile, rate: Rate, records: &mut Vec<Record>) -> Self {
+    pub fn start(
+        id: ProgramId,
+        file: RingFile,
+        (rate, limit_bytes): (Rate, u64),
+        records: &mut Vec<Record>,
+    ) -> Self {
         let identity = &file.identity;
         let started_ns = rate.ns(identity.joined_stamp);
         records.push(Record::Program(record::Program {
@@ -42,7 +47,7 @@ impl Drain {
             is_fork: identity.is_fork,
             rank: identity.rank,
         }));
-        Self::with(id, file, Fold::new(id, started_ns), Cursor::default())
+        Self::with(id, file, Fold::new(id, started_ns, limit_bytes), Cursor::default())
     }
 
     /// Takes over from the drain that wrote `program`.

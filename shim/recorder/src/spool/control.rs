@@ -19,6 +19,26 @@ pub struct Manifest {
     pub clock: Clock,
     pub boot_id: Vec<u8>,
     pub root: ProcessKey,
+    /// Of the trace.
+    pub limit_bytes: u64,
+}
+
+/// Why a recorder gave up.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Failure {
+    /// With its `errno`.
+    Io(i32),
+    Deleted,
+    /// Someone else has cut the trace, or written to it.
+    Changed,
+    /// What cannot be thinned has reached the size limit.
+    Limit,
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        Self::Io(error.raw_os_error().unwrap_or(rustix::io::Errno::IO.raw_os_error()))
+    }
 }
 
 enum Field {
@@ -30,6 +50,8 @@ enum Field {
     RingsNumbered,
     RingsReady,
     Untraced,
+    Over,
+    Reported,
 }
 
 const WORDS: usize = 64;
@@ -98,14 +120,29 @@ impl Control {
     }
 
     /// Why the recorder gave up, if it did.
-    pub fn failure(&self) -> Option<rustix::io::Errno> {
-        let code = self.field(Field::Failure).load(Relaxed) as i32;
-        (1..4096).contains(&code).then(|| rustix::io::Errno::from_raw_os_error(code))
+    pub fn failure(&self) -> Option<Failure> {
+        let word = Some(self.field(Field::Failure).load(Relaxed)).filter(|word| *word != 0)?;
+        postcard::from_bytes(&word.to_le_bytes()[1..]).ok()
     }
 
-    pub(crate) fn fail(&self, error: &io::Error) {
-        let code = error.raw_os_error().unwrap_or(rustix::io::Errno::IO.raw_os_error());
-        self.field(Field::Failure).store(code as u64, Relaxed);
+    pub(crate) fn fail(&self, failure: Failure) {
+        let mut word = [1; 8];
+        _ = postcard::to_slice(&failure, &mut word[1..]);
+        self.field(Field::Failure).store(u64::from_le_bytes(word), Relaxed);
+    }
+
+    /// True once in a run, so that one process says what became of the recorder.
+    pub fn is_first_to_report(&self) -> bool {
+        self.field(Field::Reported).swap(1, Relaxed) == 0
+    }
+
+    /// Whether the recorder has written the whole run, and is about to exit.
+    pub fn is_over(&self) -> bool {
+        self.field(Field::Over).load(Acquire) != 0
+    }
+
+    pub(crate) fn set_over(&self) {
+        self.field(Field::Over).store(1, Release);
     }
 
     pub(super) fn next_ring_number(&self) -> u64 {

@@ -18,7 +18,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-pub use control::{Control, Manifest};
+pub use control::{Control, Failure, Manifest};
 use memshim_trace::record::Run;
 pub use ring_file::{Exit, Identity, RingFile};
 

@@ -13,6 +13,7 @@ use memshim_trace::module::{Fact, Size, Weight};
 
 use super::Classes;
 use super::tensor::Tensor;
+use crate::allocator::{push, reserve};
 use crate::context::python::objects::{Object, Objects, Weak};
 use crate::context::table;
 use crate::recording;
@@ -80,11 +81,6 @@ struct Walk {
     visits: usize,
 }
 
-/// Never aborts, and stays out of the shim's small arena.
-fn reserve<K: std::hash::Hash + Eq, V>(map: &mut Map<K, V>) -> Option<()> {
-    map.try_reserve(if map.capacity() == 0 { 2048 } else { 1 }).ok()
-}
-
 fn children(objects: Objects, module: Object) -> impl Iterator<Item = (Object, Object)> {
     let entries = objects
         .attribute(module, c"_modules")
@@ -149,7 +145,7 @@ impl Models {
     }
 
     pub fn told(&mut self, part: ContextId) -> Option<&mut Told> {
-        reserve(&mut self.parts)?;
+        reserve(&mut self.parts, usize::MAX)?;
         Some(self.parts.entry(part).or_default())
     }
 
@@ -261,7 +257,7 @@ impl Models {
         walk.visits += 1;
         (walk.visits < MOST && !walk.path.get(..depth)?.contains(&Some(module))).then_some(())?;
         *walk.path.get_mut(depth)? = Some(module);
-        reserve(&mut self.places)?;
+        reserve(&mut self.places, usize::MAX)?;
         self.places.insert(module, 0);
         if let Some(part) = part {
             self.know(walk, wrapper, part)?;
@@ -300,7 +296,7 @@ impl Models {
     fn know(&mut self, walk: &Walk, module: Object, part: ContextId) -> Option<()> {
         let root = self.alive(module.address()).map(|known| known.root);
         if walk.is_new || root.is_none_or(|root| root == walk.root || self.alive(root).is_none()) {
-            reserve(&mut self.known)?;
+            reserve(&mut self.known, usize::MAX)?;
             let known = Known { weak: walk.objects.watch(module)?, part, root: walk.root };
             if let Some(before) = self.known.insert(module.address(), known) {
                 walk.objects.stop_watching(&before.weak);
@@ -316,11 +312,9 @@ impl Models {
         module: ContextId,
         is_parameter: bool,
     ) -> Option<()> {
-        self.weights.try_reserve(if self.weights.capacity() == 0 { 2048 } else { 1 }).ok()?;
-        reserve(&mut self.places)?;
+        reserve(&mut self.places, usize::MAX)?;
         let earlier = object.and_then(|object| self.places.insert(object, self.weights.len()));
-        self.weights.push(Counted { tensor, module, is_parameter, earlier });
-        Some(())
+        push(&mut self.weights, Counted { tensor, module, is_parameter, earlier }, usize::MAX)
     }
 
     /// Of the tensors from `first` on. `None` if one of them cannot be read.

@@ -1,0 +1,190 @@
+//! Rewrites a trace with less detail, to keep it under its size limit.
+//!
+//! Totals, peaks with their contents, floors and what is alive stay exact. What goes, in order of
+//! harshness: resolution in time, the middle of the story, and the stacks of programs that have
+//! ended. Both passes stream, so the memory that they take does not grow with the file.
+
+mod intervals;
+mod sieve;
+mod survey;
+
+use std::io::{self, Read, Write};
+
+use intervals::Merger;
+use sieve::Sieve;
+use survey::{Plan, Survey};
+
+use crate::Map;
+use crate::file::{Reader, Writer};
+use crate::gpu::GpuRecord;
+use crate::record::{Mark, ProgramId, Record};
+use crate::resident::Resident;
+
+/// Each level keeps half as much as the one before.
+const HARSHEST: u32 = 6;
+
+/// Writes the gentlest thinning of `input` that takes no more than `aim_bytes`, or else the
+/// harshest. Each call of `input` and `output` starts them afresh. Returns the writer, at its end.
+pub fn thin<R: Read, W: Write>(
+    input: impl Fn() -> io::Result<R>,
+    output: impl Fn() -> io::Result<W>,
+    aim_bytes: u64,
+) -> io::Result<Writer<W>> {
+    let mut survey = Survey::default();
+    each_frame(input()?, |records| {
+        records.iter().for_each(|record| survey.note(record));
+        Ok(true)
+    })?;
+    let mut level = 0;
+    loop {
+        let mut thinner = Thinner::new(survey.plan(level, aim_bytes));
+        let mut writer = Writer::create(output()?);
+        let fits = |length: u64| length <= aim_bytes || level == HARSHEST;
+        each_frame(input()?, |records| {
+            records.into_iter().for_each(|record| thinner.take(record));
+            // Few records at a time would compress badly.
+            if thinner.kept.len() >= 1024 {
+                writer.append(&std::mem::take(&mut thinner.kept))?;
+            }
+            Ok(fits(writer.length()))
+        })?;
+        thinner.flush();
+        if fits(writer.append(&thinner.kept)?) {
+            return Ok(writer);
+        }
+        level += 1;
+    }
+}
+
+/// Until the input ends, or `each` returns false.
+fn each_frame(
+    input: impl Read,
+    mut each: impl FnMut(Vec<Record>) -> io::Result<bool>,
+) -> io::Result<()> {
+    let mut reader = Reader::new(input).map_err(|_| io::ErrorKind::InvalidData)?;
+    loop {
+        match reader.next_frame()? {
+            Ok(records) => {
+                if !each(records)? {
+                    return Ok(());
+                }
+            }
+            Err(crate::file::frames::Stop::Cut) => return Ok(()),
+            Err(_) => return Err(io::ErrorKind::InvalidData.into()),
+        }
+    }
+}
+
+struct Thinner {
+    plans: Vec<Plan>,
+    programs: Map<ProgramId, Progress>,
+    announced: u32,
+    sieve: Sieve,
+    kept: Vec<Record>,
+}
+
+/// How many of each a program has had so far.
+#[derive(Default)]
+struct Progress {
+    merger: Merger,
+    intervals: u64,
+    volumes: usize,
+    collections: u64,
+    post_mortems: Map<u8, u64>,
+}
+
+impl Thinner {
+    fn new((plans, bucket_ns): (Vec<Plan>, u64)) -> Self {
+        let sieve = Sieve::new(bucket_ns);
+        Self { plans, programs: Map::default(), announced: 0, sieve, kept: Vec::new() }
+    }
+
+    fn take(&mut self, mut record: Record) {
+        match &mut record {
+            Record::Run(run) => run.generation += 1,
+            Record::Finished(_) => self.flush(),
+            _ => {}
+        }
+        if let Record::Program(_) = record {
+            let is_reduced = self.plans[self.announced as usize].is_reduced;
+            self.kept.push(record);
+            self.kept.extend(is_reduced.then_some(Record::Reduced(ProgramId(self.announced))));
+            self.announced += 1;
+            return;
+        }
+        let Some((id, plan)) =
+            record.program().and_then(|id| Some((id, self.plans.get(id.0 as usize)?)))
+        else {
+            return self.sieve.take(record, None, &mut self.kept);
+        };
+        let progress = self.programs.entry(id).or_default();
+        let mut flush = |progress: &mut Progress, kept: &mut Vec<Record>| {
+            progress.merger.flush(id, plan, kept);
+            self.sieve.flush(Some(id), kept);
+        };
+        let stays = match &mut record {
+            Record::Interval(_, interval) => {
+                progress.intervals += 1;
+                // A reader takes stock at the script's end, and dates a peak by its interval.
+                let stands_alone = interval.mark == Some(Mark::ScriptEnd)
+                    || plan.peak_intervals.contains(&progress.intervals);
+                if stands_alone {
+                    flush(progress, &mut self.kept);
+                }
+                progress.merger.take(id, std::mem::take(interval), plan, &mut self.kept);
+                if stands_alone {
+                    flush(progress, &mut self.kept);
+                }
+                false
+            }
+            Record::Ended(..) => {
+                flush(progress, &mut self.kept);
+                self.programs.remove(&id);
+                true
+            }
+            Record::Lost(..) | Record::Blind(..) => true,
+            Record::Resident(_, Resident::Sample(_) | Resident::Heap(..)) => true,
+            Record::Gpu(_, GpuRecord::Books { .. } | GpuRecord::Reading { .. }) => true,
+            _ if plan.is_reduced => false,
+            Record::Resident(_, Resident::Copied(copied)) => {
+                self.plans.get(copied.parent.0 as usize).is_some_and(|parent| !parent.is_reduced)
+            }
+            Record::Volume(..) => {
+                progress.volumes += 1;
+                plan.volumes[progress.volumes]
+            }
+            Record::Story(_, chapter) if !plan.volumes[progress.volumes] => {
+                (chapter.forms, chapter.entries) = Default::default();
+                !chapter.weights.is_empty()
+            }
+            Record::Collected(..) => {
+                progress.collections += 1;
+                progress.collections > plan.collections_dropped
+            }
+            Record::Gpu(_, GpuRecord::OutOfMemory(error)) => {
+                let device = error.failure.request.device;
+                let count = progress.post_mortems.entry(device).or_default();
+                *count += 1;
+                if plan.post_mortems_dropped.get(&device).is_some_and(|dropped| *count <= *dropped)
+                {
+                    error.segments.clear();
+                } else {
+                    flush(progress, &mut self.kept);
+                }
+                true
+            }
+            _ => true,
+        };
+        if stays {
+            self.sieve.take(record, Some(plan.bucket_ns), &mut self.kept);
+        }
+    }
+
+    fn flush(&mut self) {
+        for (id, mut progress) in self.programs.drain() {
+            progress.merger.flush(id, &self.plans[id.0 as usize], &mut self.kept);
+            self.sieve.flush(Some(id), &mut self.kept);
+        }
+        self.sieve.flush(None, &mut self.kept);
+    }
+}
