@@ -1,6 +1,6 @@
-"""Runs each workload bare, under memshim and under memray, and prints the cost as ratios.
+"""Runs each workload bare, under memshim and under its peers, and prints the cost as ratios.
 
-The three take turns within every round, so that a change in the machine's speed hits all alike.
+They take turns within every round, so that a change in the machine's speed hits all alike.
 Each figure is the best round of a tool over the best bare round.
 """
 
@@ -17,7 +17,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from tools import RELEASE, TOOLS, WORKLOADS, launch, prepare
+from tools import RELEASE, TOOLS, WORKLOADS, launch, prepare, summarize
 
 PR_SET_CHILD_SUBREAPER = 36
 
@@ -33,6 +33,9 @@ class Costs:
     startup_cpu: float
     startup_cpu_with_recorder: float
     trace_bytes: int
+    job_rss_bytes: int
+    recorder_rss_bytes: int
+    summary: float
 
 
 COLUMNS = {
@@ -53,6 +56,7 @@ class RecorderClock(threading.Thread):
         self.job = job
         self.recorder: int | None = None
         self.samples = [(0.0, 0.0)]
+        self.peak_rss_bytes = 0
         self.done = threading.Event()
 
     def run(self) -> None:
@@ -69,7 +73,7 @@ class RecorderClock(threading.Thread):
         self.done.set()
         self.join()
         if self.recorder is not None:
-            os.waitpid(self.recorder, 0)
+            self.peak_rss_bytes = os.wait4(self.recorder, 0)[2].ru_maxrss * 1024
 
     def at(self, moment: float) -> float:
         """The first sample from `moment` on."""
@@ -77,26 +81,42 @@ class RecorderClock(threading.Thread):
         return self.samples[min(index, len(self.samples) - 1)][1]
 
 
-def measure(tool: str, workload: list[str], trace: Path) -> Costs:
+def cpu_of(command: list[str]) -> float:
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        _, status, usage = os.wait4(process.pid, 0)
+    if status != 0:
+        sys.exit(f"{' '.join(command)} failed")
+    return usage.ru_utime + usage.ru_stime
+
+
+def measure(tool: str, workload: list[str], trace: Path, times_summary: bool) -> Costs:
     command, environment = launch(tool, workload, trace)
-    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as job:
+    noise = subprocess.DEVNULL if tool in ("heaptrack", "torch.profiler") else None
+    with subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, stderr=noise, text=True
+    ) as job:
         assert job.stdout is not None
         recorder = RecorderClock(job.pid)
         recorder.start()
-        line = job.stdout.readline()
+        line = next((line for line in job.stdout if line.startswith("{")), "")
         loop_end = time.monotonic()
+        job.stdout.read()
     recorder.finish()
     if job.returncode != 0:
         sys.exit(f"{' '.join(command)} failed with exit code {job.returncode}")
-    if tool == "memshim":
+    if tool in ("memshim", "sampled"):
         summary = subprocess.check_output([RELEASE / "memanalyze", trace, "--json", "--top", "0"])
         if json.loads(summary)["lost_events"] or recorder.recorder is None:
             sys.exit("memshim lost events or had no recorder, so its cost would look too low")
 
     result = json.loads(line)
+    reader = summarize(tool, trace) if times_summary else None
+    summary_cpu = cpu_of(reader) if reader else 0.0
     before_loop = recorder.at(loop_end - result["loop_s"])
-    trace_bytes = trace.stat().st_size if trace.exists() else 0
-    trace.unlink(missing_ok=True)
+    trace_bytes = 0
+    for file in trace.parent.glob(f"{trace.name}*"):
+        trace_bytes += file.stat().st_size
+        file.unlink()
     return Costs(
         step=result.get("step_p10_s", result["loop_cpu_s"]),
         loop_cpu=result["loop_cpu_s"],
@@ -105,6 +125,9 @@ def measure(tool: str, workload: list[str], trace: Path) -> Costs:
         startup_cpu=result["startup_cpu_s"],
         startup_cpu_with_recorder=result["startup_cpu_s"] + before_loop,
         trace_bytes=trace_bytes,
+        job_rss_bytes=result.get("peak_rss_bytes", 0),
+        recorder_rss_bytes=recorder.peak_rss_bytes,
+        summary=summary_cpu,
     )
 
 
@@ -117,12 +140,15 @@ def report(name: str, rounds: dict[str, list[Costs]]) -> None:
         return float(values[len(values) // 2] / values[0] - 1)
 
     seconds = "".join(f"{best('bare', field):>10.4g}s" for field in COLUMNS)
-    print(f"{name:<14}{'bare':<8}{seconds}")
-    print(f"{'':<14}{'noise':<8}" + "".join(f"{spread(field):>11.1%}" for field in COLUMNS))
-    for tool in TOOLS[1:]:
+    print(f"{name:<16}\n{'  bare':<16}{seconds}")
+    print(f"{'  noise':<16}" + "".join(f"{spread(field):>11.1%}" for field in COLUMNS))
+    for tool in list(rounds)[1:]:
         ratios = "".join(f"{best(tool, field) / best('bare', field):>10.2f}x" for field in COLUMNS)
-        size = best(tool, "trace_bytes") / 2**20
-        print(f"{'':<14}{tool:<8}{ratios}{size:>8.2f} MiB", flush=True)
+        extra_bytes = best(tool, "job_rss_bytes") - best("bare", "job_rss_bytes")
+        sizes = [best(tool, "trace_bytes"), extra_bytes, best(tool, "recorder_rss_bytes")]
+        cells = [f"{size / 2**20:.1f} MiB" if size else "" for size in sizes]
+        cells.append(f"{took:.2f}s" if (took := rounds[tool][0].summary) else "")
+        print(f"  {tool:<14}{ratios}" + "".join(f"{cell:>11}" for cell in cells), flush=True)
 
 
 def main() -> None:
@@ -130,17 +156,21 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--steps", type=int, help="in place of each workload's own length")
+    parser.add_argument("--tools", nargs="+", choices=TOOLS[1:], default=TOOLS[1:])
     args = parser.parse_args()
 
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)
-    print(f"{'':<22}" + "".join(f"{title:>11}" for title in COLUMNS.values()) + f"{'trace':>12}")
+    titles = [*COLUMNS.values(), "trace", "+job RSS", "rec. RSS", "summary"]
+    print(f"{'':<16}" + "".join(f"{title:>11}" for title in titles))
     with tempfile.TemporaryDirectory() as folder:
         for name in args.workloads or WORKLOADS:
             workload = prepare(name, args.steps, Path(folder))
-            rounds: dict[str, list[Costs]] = {tool: [] for tool in TOOLS}
-            for _ in range(args.rounds):
-                for tool in TOOLS:
-                    rounds[tool].append(measure(tool, workload, Path(folder, "trace.bin")))
+            tools = [t for t in args.tools if (name, t) != ("malloc_storm", "torch.profiler")]
+            rounds: dict[str, list[Costs]] = {tool: [] for tool in ["bare", *tools]}
+            for number in range(args.rounds):
+                for tool, costs in rounds.items():
+                    times_summary = number == 0 and name == "tiny_ops"
+                    costs.append(measure(tool, workload, Path(folder, "trace.bin"), times_summary))
             report(name, rounds)
     print("noise: how far the median bare round is above the best")
 

@@ -1,13 +1,14 @@
 """How to start a workload under each tool."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 RELEASE = HERE.parent / "target" / "release"
-TOOLS = ["bare", "memshim", "memray"]
+TOOLS = ["bare", "memshim", "sampled", "memray", "heaptrack", "torch.profiler"]
 WORKLOADS = ["tiny_ops", "gpt_train", "resnet_train", "malloc_storm"]
 
 
@@ -26,12 +27,27 @@ def prepare(name: str, steps: int | None, folder: Path) -> list[str]:
 
 def launch(tool: str, workload: list[str], trace: Path) -> tuple[list[str], dict[str, str]]:
     """The command and its environment, with the tool's default settings."""
-    environment = {name: value for name, value in os.environ.items() if "MEMSHIM" not in name}
+    unwanted = ("MEMSHIM", "PYTHONDONTWRITEBYTECODE")
+    environment = {name: text for name, text in os.environ.items() if not name.startswith(unwanted)}
     environment["OMP_NUM_THREADS"] = "1"
     command = [sys.executable]
-    if tool == "memshim":
+    if tool in ("memshim", "sampled"):
         shim = str(RELEASE / "libmemshim.so")
         environment.update(LD_PRELOAD=shim, MEMSHIM_OUT=str(trace), MEMSHIM_QUIET="1")
+        environment["MEMSHIM_HEAP"] = "exact" if tool == "memshim" else "sampled"
     elif tool == "memray":
         command += ["-m", "memray", "run", "--quiet", "--output", str(trace)]
+    elif tool == "heaptrack":
+        if not shutil.which("heaptrack"):
+            sys.exit("heaptrack was not found; install it, or leave it out with --tools")
+        command = ["heaptrack", "--output", str(trace), *command]
+    elif tool == "torch.profiler":
+        environment["BENCH_PROFILER"] = "1"
     return command + workload, environment
+
+
+def summarize(tool: str, trace: Path) -> list[str] | None:
+    """The command that prints the tool's summary."""
+    if tool in ("memshim", "sampled"):
+        return [str(RELEASE / "memanalyze"), str(trace)]
+    return [sys.executable, "-m", "memray", "summary", str(trace)] if tool == "memray" else None

@@ -23,9 +23,10 @@ use crate::findings::tensors::alive::When;
         memanalyze live trace.bin --at step:3"
 )]
 pub struct Cli {
-    /// The file that libmemshim.so wrote. The job may be running, finished or killed
-    #[arg(required = true)]
-    pub trace: Option<PathBuf>,
+    /// What libmemshim.so wrote: one file, or one for each host. The job may be running,
+    /// finished or killed
+    #[arg(required = true, value_name = "TRACE")]
+    pub traces: Vec<PathBuf>,
     #[command(flatten)]
     pub view: View,
     #[command(subcommand)]

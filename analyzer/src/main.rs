@@ -37,7 +37,7 @@ fn main() -> ExitCode {
         Some(Command::Gpus { trace, table }) => commands::gpus::gpus(&trace, &table).map(|()| 0),
         Some(Command::Doctor { python }) => commands::doctor::doctor(python.as_deref()).map(|()| 0),
         Some(Command::Seal { trace }) => commands::seal::seal(&trace).map(|()| 0),
-        None => commands::summary::summarize(&cli.trace.unwrap_or_default(), &cli.view).map(|()| 0),
+        None => commands::summary::summarize(&cli.traces, &cli.view).map(|()| 0),
     };
     ExitCode::from(outcome.unwrap_or_else(|error| {
         commands::complain(&error);

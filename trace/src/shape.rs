@@ -31,6 +31,12 @@ impl Shape {
         &self.sizes[..usize::from(self.rank).min(MAX_RANK)]
     }
 
+    /// With zeros behind them.
+    #[inline]
+    pub(crate) fn padded_sizes(&self) -> &[u64; MAX_RANK] {
+        &self.sizes
+    }
+
     pub fn elements(&self) -> u64 {
         self.sizes().iter().fold(1, |product, size| product.saturating_mul(*size))
     }

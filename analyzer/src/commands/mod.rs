@@ -3,6 +3,7 @@
 pub mod doctor;
 pub mod gpus;
 pub mod procs;
+mod progress;
 pub mod run;
 pub mod seal;
 pub mod summary;
@@ -13,6 +14,7 @@ use std::path::Path;
 
 use anyhow::{Context, anyhow, bail};
 use memshim_trace::model::Trace;
+use progress::waiting;
 
 pub fn complain(error: &anyhow::Error) {
     _ = writeln!(io::stderr(), "memanalyze: {error:#}");
@@ -28,7 +30,12 @@ fn print(text: &str) -> anyhow::Result<()> {
 
 /// The trace, which must have process `pid` if that is given.
 fn open(path: &Path, pid: Option<u32>) -> anyhow::Result<Trace> {
-    let trace = memshim_recorder::open(path).map_err(|error| anyhow!("{path:?} {error}"))?;
+    let bytes =
+        std::fs::metadata(path).ok().filter(std::fs::Metadata::is_file).map(|file| file.len());
+    let trace = progress::with_bar("reading", bytes, |bar| {
+        memshim_recorder::open(path, &|at| bar.set_position(at))
+    });
+    let trace = trace.map_err(|error| anyhow!("{path:?} {error}"))?;
     if let Some(pid) =
         pid.filter(|pid| trace.programs.iter().all(|program| program.identity.pid != *pid))
     {

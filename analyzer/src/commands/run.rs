@@ -36,7 +36,7 @@ pub fn run(run: &Run) -> anyhow::Result<u8> {
 
     // From here on, no trouble of ours may change the job's exit code.
     let summarized = find_trace(&out, pid, started_unix_s)
-        .and_then(|trace| super::summary::summarize(&trace, &run.view));
+        .and_then(|trace| super::summary::summarize(&[trace], &run.view));
     if let Err(error) = summarized {
         super::complain(&error);
     }

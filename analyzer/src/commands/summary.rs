@@ -1,30 +1,44 @@
-//! `memanalyze TRACE`.
+//! `memanalyze TRACE...`.
 
-use std::path::Path;
+use std::path::PathBuf;
 
 use anyhow::{anyhow, bail};
 
 use crate::cli::View;
-use crate::findings::resident::tree::Tree;
-use crate::findings::tensors::step::Step;
-use crate::findings::tensors::{Subject, modules, operators};
-use crate::findings::{Question, Summary, Symbols};
+use crate::findings::{Question, Summary};
 use crate::render::{self, svg::Charts};
 
 const DEFAULT_ROWS: usize = 10;
 
-pub fn summarize(path: &Path, view: &View) -> anyhow::Result<()> {
+/// Each trace is judged by itself, since hosts share neither clocks nor pids. The text and the
+/// charts then show the one in the worst trouble.
+pub fn summarize(paths: &[PathBuf], view: &View) -> anyhow::Result<()> {
     let table = &view.table;
     let question =
         Question { pid: table.pid, pool: table.pool, fold_imports: !(view.imports || table.json) };
-    let trace = super::open(path, table.pid)?;
-    let summary = Summary::of(&trace, question);
+    let (mut all, mut worst) = (Vec::<(_, Summary)>::new(), None::<(usize, _)>);
+    for path in paths {
+        let trace = super::open(path, table.pid.filter(|_| paths.len() == 1))?;
+        let summary = super::waiting("judging", || Summary::of(&trace, question));
+        if all.iter().any(|(_, other)| other.run_id.is_some() && other.run_id == summary.run_id) {
+            bail!("{path:?} is of the same run as an earlier file\nhelp: give each trace once");
+        }
+        if worst.as_ref().is_none_or(|(at, _)| summary.gravity() > all[*at].1.gravity()) {
+            worst = Some((all.len(), trace));
+        }
+        all.push((path.as_path(), summary));
+    }
+    let Some((index, trace)) = worst else { bail!("no trace was given") };
+    let (path, summary) = &all[index];
+    if let Some(pid) = table.pid.filter(|_| summary.processes.is_empty()) {
+        bail!("no trace has a process {pid}\nhelp: without --pid, the summary lists the processes");
+    }
 
     let rows = table.top.unwrap_or(DEFAULT_ROWS);
     let style = render::text::Style { rows, colour: super::wants_colour(), trace: path };
     let text = match view.site {
-        _ if table.json => render::json::summary(&summary, table.top.unwrap_or(usize::MAX)),
-        None => render::text::summary(&summary, &style),
+        _ if table.json => render::json::summaries(&all, table.top.unwrap_or(usize::MAX)),
+        None => render::text::hosts(&all, &style) + &render::text::summary(summary, &style),
         Some(number) => {
             let detail = summary.site(number).ok_or_else(|| {
                 anyhow!(
@@ -36,23 +50,11 @@ pub fn summarize(path: &Path, view: &View) -> anyhow::Result<()> {
     };
     super::print(&text)?;
     let Some(folder) = &table.svg else { return Ok(()) };
-    let Some(main) = summary.main_process().filter(|main| !main.pools.is_empty()) else {
+    let charts = super::waiting("drawing", || Charts::all(&trace, summary, table.pool, rows))?;
+    if charts.files.is_empty() {
         bail!(
             "there is nothing to chart: no allocation was recorded\nhelp: check --pool and --pid, if given"
         );
-    };
-    let mut charts = Charts::new(main.command.clone(), &summary.warnings, true);
-    charts.summary(&summary, main, rows)?;
-    if summary.processes.len() > 1 {
-        charts.processes(&Tree::of(&trace), None)?;
-    }
-    let symbols = Symbols::of(&trace);
-    if let Some(subject) = Subject::of(&trace, &symbols, Some(main.pid), table.pool)
-        .filter(|subject| subject.kind().holds_tensors())
-    {
-        charts.step(|| Step::of(&subject, None))?;
-        charts.modules(&modules::of(&subject), usize::MAX)?;
-        charts.operators(&operators::of(&subject), rows)?;
     }
     super::write_charts(folder, &charts.files)
 }

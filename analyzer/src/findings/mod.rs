@@ -50,6 +50,8 @@ pub struct Question {
 }
 
 pub struct Summary {
+    pub run_id: Option<u64>,
+    pub host: String,
     pub warnings: Warnings,
     /// The root's command line, and how the root ended.
     pub command: Vec<String>,
@@ -96,6 +98,8 @@ impl Summary {
         let tree = processes_of(trace);
         let root = tree.first().and_then(|programs| programs.last());
         let mut summary = Self {
+            run_id: trace.run.as_ref().map(|run| run.id),
+            host: trace.run.as_ref().map(|run| sites::text_of(&run.host)).unwrap_or_default(),
             warnings: Warnings::of(trace),
             command: root.map(|root| command_of(root)).unwrap_or_default(),
             ending: root.and_then(|root| root.ending).map(|ending| ending.how),
@@ -194,6 +198,16 @@ impl Summary {
                 process.largest_peak_bytes(),
             )
         })
+    }
+
+    /// Of two summaries, the greater is in the worse trouble.
+    pub fn gravity(&self) -> impl Ord + use<> {
+        let ran_out = !self.out_of_memory.is_empty()
+            || self.kill.as_ref().is_some_and(|kill| kill.is_for_memory() != Some(false));
+        let others = self.cycles.len() + self.fragmentation.len() + self.copies.len();
+        let fastest = self.leaks.first().map(|leak| leak.bytes_per_second as u64);
+        let largest = self.main_process().map(Process::largest_peak_bytes);
+        (largest.is_some(), ran_out, fastest, others > 0, largest)
     }
 
     /// Whether the site of `place` leaks in the main process.

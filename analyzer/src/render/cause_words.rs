@@ -4,6 +4,7 @@ use memshim_trace::pool::PoolKind;
 
 use super::units::{count, counted, duration, seconds, size};
 use super::words;
+use crate::findings::Summary;
 use crate::findings::resident::copies::{Copies, Source};
 use crate::findings::resident::fragmentation::Fragmentation;
 use crate::findings::resident::kill::{Evidence, Kill};
@@ -205,3 +206,28 @@ pub fn last_sample(kill: &Kill) -> Option<String> {
 
 pub const KILL_ADVICE: &str =
     "Stop the growth that is named here, use fewer workers, or ask for more memory.";
+
+/// The worst that was found, in a few words.
+pub fn headline(summary: &Summary) -> String {
+    let line = |place| super::words::subject(place, 40);
+    let killed = summary.kill.as_ref().filter(|kill| kill.is_for_memory() == Some(true));
+    let findings = [
+        summary
+            .out_of_memory
+            .first()
+            .map(|error| format!("Out of GPU memory at {}", line(&error.place))),
+        killed.map(|_| "Killed for lack of memory".into()),
+        summary
+            .leaks
+            .first()
+            .map(|leak| format!("Leak at {}, {}", line(&leak.place), super::words::rate(leak))),
+        summary.cycles.first().map(|cycle| format!("Reference cycle at {}", line(&cycle.place))),
+        summary.copies.first().map(|_| "Workers copy their parent's memory".into()),
+        summary.fragmentation.first().map(|_| "The heap is fragmented".into()),
+    ];
+    findings
+        .into_iter()
+        .flatten()
+        .next()
+        .unwrap_or_else(|| super::words::no_leak(summary.main_process()).0.into())
+}

@@ -16,17 +16,18 @@ use crate::drain::journal::{self, Extent};
 use crate::drain::{self, Drain};
 use crate::spool::{RingFile, Spool};
 
-/// Reads the trace at `path` up to the job's last event. It changes nothing.
-pub fn open(path: &Path) -> Result<Trace, OpenError> {
+/// Reads the trace at `path` up to the job's last event. It changes nothing. `progress` is told
+/// how many bytes have been read.
+pub fn open(path: &Path, progress: &dyn Fn(u64)) -> Result<Trace, OpenError> {
     if let Some(Ok(Tail { mut trace, records, recorder_is_alive, .. })) =
-        spool_of(path).map(|spool| tail(path, &spool))
+        spool_of(path).map(|spool| tail(path, &spool, progress))
         && records.into_iter().all(|record| trace.apply(record).is_ok())
     {
         trace.state = if recorder_is_alive { State::Recording } else { State::Unsealed };
         return Ok(trace);
     }
     // No spool, or the recorder has just finished and removed it: the file is all there is.
-    Trace::read(BufReader::new(File::open(path)?))
+    Trace::read_with(BufReader::new(File::open(path)?), progress)
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -62,7 +63,7 @@ pub fn seal(path: &Path) -> Result<bool, SealError> {
         return Err(SealError::Running);
     }
     let spool = spool_of(path).ok_or(SealError::NoRings)?;
-    let mut tail = tail(path, &spool).map_err(|_| SealError::NoRings)?;
+    let mut tail = tail(path, &spool, &|_| {}).map_err(|_| SealError::NoRings)?;
     if tail.recorder_is_alive || tail.job_is_alive {
         return Err(SealError::Running);
     }
@@ -108,7 +109,7 @@ struct Tail {
     job_is_alive: bool,
 }
 
-fn tail(path: &Path, spool: &Spool) -> Result<Tail, OpenError> {
+fn tail(path: &Path, spool: &Spool, progress: &dyn Fn(u64)) -> Result<Tail, OpenError> {
     let control = spool.control()?;
     let (here, recorder_is_alive, rate) =
         (control.is_on_this_machine(), control.recorder_is_alive(), control.rate());
@@ -140,7 +141,7 @@ fn tail(path: &Path, spool: &Spool) -> Result<Tail, OpenError> {
         }
     };
     (&file).rewind()?;
-    let trace = Trace::read(BufReader::new(file).take(trace_bytes))?;
+    let trace = Trace::read_with(BufReader::new(file).take(trace_bytes), progress)?;
     if trace.state != (State::Cut { at_byte: trace_bytes }) {
         return Err(io::Error::other("the trace is not the one that the journal describes").into());
     }

@@ -1,7 +1,7 @@
 //! A thread's memory of the contexts it has met, which spares it the table and its lock.
 //!
 //! A stack is often the one before, and else mostly shares its outer frames with that, so those are
-//! only compared. Each of the rest is one look in a small direct-mapped table.
+//! only compared. Each of the rest is one look in a small table with two ways.
 
 use std::hash::BuildHasher;
 
@@ -17,10 +17,11 @@ use crate::recording::Pen;
 
 /// A deeper stack loses its outer frames, and says so.
 const MAX_DEPTH: usize = 512;
-const EDGE_BITS: u32 = 13;
+const EDGE_BITS: u32 = 12;
 
 /// In place of an instruction's offset, for edges that are no frames.
 const NO_FRAME: i32 = i32::MIN;
+const BACKING_KEY: u64 = 0;
 
 #[derive(Zeroable)]
 pub struct Cache {
@@ -33,12 +34,15 @@ pub struct Cache {
     last_basis: (u32, u32),
     /// The latest stack, by chance or not: its frames' marks, and its basis and innermost node.
     marks: [usize; MAX_DEPTH],
+    marked: usize,
     latest: ((u32, u32), Node),
+    /// The module that it was in, and the context that they came to.
+    answer: (u32, u32),
     edges: Edges,
 }
 
 #[derive(Zeroable)]
-struct Edges([Edge; 1 << EDGE_BITS]);
+struct Edges([[Edge; 2]; 1 << EDGE_BITS]);
 
 #[derive(Clone, Copy, Zeroable)]
 struct Edge {
@@ -68,7 +72,13 @@ impl Cache {
         let base = backward::base(pen);
         let Some((python, top)) = Python::get().zip(top) else { return Some(base) };
         let basis = (table::epoch(), base.0);
-        if python.has_moved(top, &mut self.marks) || self.latest.0 != basis {
+        let top_mark = self.marks.get(..self.marked).filter(|_| self.latest.0 == basis);
+        let top_mark = top_mark.and_then(|marks| python.top_mark(top, marks));
+        let [known_mark, ..] = self.marks;
+        if top_mark != Some(known_mark)
+            && top_mark.and_then(|mark| self.step(pen, python, top, mark)).is_none()
+        {
+            self.marked = python.mark(top, &mut self.marks).unwrap_or(0);
             // No epoch is 0, so this stands for a stack that is not known or does not count.
             self.latest.0 = (0, 0);
             self.latest.1 = self.frames(pen, python, top, base)?;
@@ -78,10 +88,43 @@ impl Cache {
         backward::notice(pen, node);
         steps::notice_stack(pen, node);
         crate::holders::notice_wish(pen.process);
-        match pen.thread.module.get() {
-            ContextId::ROOT => Some(node.context()),
-            part => self.child(pen, node.context(), Label::Module(part)),
+        self.answer.0 = u32::MAX;
+        let context = match pen.thread.module.get() {
+            ContextId::ROOT => node.context(),
+            part => self.child(pen, node.context(), Label::Module(part))?,
+        };
+        self.answer = (pen.thread.module.get().0, context.0);
+        Some(context)
+    }
+
+    /// What [`Self::stack`] would say outside any operator, if that is what it said last.
+    #[inline(always)]
+    pub fn same_stack(&self, python: &Python, module: ContextId) -> Option<ContextId> {
+        let is_same = self.latest.0 == (table::epoch(), ContextId::ROOT.0)
+            && self.answer.0 == module.0
+            && Some(&python.top_mark(python.top_frame()?, self.marks.get(..self.marked)?)?)
+                == self.marks.first();
+        is_same.then_some(ContextId(self.answer.1))
+    }
+
+    /// Follows the latest stack where only its innermost frame has moved, within its function.
+    #[inline(always)]
+    fn step(&mut self, pen: &mut Pen<'_>, python: &Python, top: Frame, mark: usize) -> Option<()> {
+        let mut now = [Position { code: 0, offset: 0 }];
+        python.walk(top, &mut now);
+        let ([now], [.., (_, caller), (before, node)]) =
+            (now, self.last.get_mut(..self.last_depth)?)
+        else {
+            return None;
+        };
+        (now.code == before.code && !pen.thread.by_chance.is_set()).then_some(())?;
+        let define = |table: &mut Table, pen: &mut Pen<'_>| table.frame(pen, python, *caller, now);
+        *node = self.edges.follow(pen, caller.context(), now, define)?;
+        if std::mem::replace(before, now).offset > now.offset && node.is(USER) {
+            steps::went_back(pen, node.context());
         }
+        (self.latest.1, *self.marks.first_mut()?) = (*node, mark);
+        Some(())
     }
 
     #[inline(never)]
@@ -139,11 +182,23 @@ impl Cache {
     ) -> Option<ContextId> {
         // These two come with most operators, and are told apart without a hash.
         let key = match label {
-            Label::Backing => 0,
+            Label::Backing => BACKING_KEY,
             Label::Module(part) => u64::from(part.0),
             _ => foldhash::quality::FixedState::default().hash_one(label),
         };
         self.find(pen, parent, key, |table, pen| table.child(pen, parent, label))
+    }
+
+    #[inline(always)]
+    pub fn known_backing(&self, parent: ContextId) -> Option<ContextId> {
+        let at = Position { code: BACKING_KEY as usize, offset: NO_FRAME };
+        let edge = self
+            .edges
+            .0
+            .get(Edge::place(parent, at))?
+            .iter()
+            .find(|edge| edge.is(parent, at, table::epoch()))?;
+        Some(edge.child.context())
     }
 
     /// By its text: the name of a backward node is built anew for each call.
@@ -183,22 +238,41 @@ impl Cache {
     }
 }
 
+impl Edge {
+    #[inline(always)]
+    fn place(ContextId(parent): ContextId, Position { code, offset }: Position) -> usize {
+        const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
+        let mixed = code as u64 ^ u64::from(parent) << 44 ^ u64::from(offset as u32) << 28;
+        (mixed.wrapping_mul(GOLDEN) >> (64 - EDGE_BITS)) as usize
+    }
+
+    #[inline(always)]
+    fn is(&self, parent: ContextId, at: Position, epoch: u32) -> bool {
+        (self.code, self.offset, self.parent, self.epoch) == (at.code, at.offset, parent.0, epoch)
+    }
+}
+
 impl Edges {
     #[inline(always)]
     fn follow(
         &mut self,
         pen: &mut Pen<'_>,
-        ContextId(parent): ContextId,
-        Position { code, offset }: Position,
+        parent: ContextId,
+        at @ Position { code, offset }: Position,
         define: impl FnOnce(&mut Table, &mut Pen<'_>) -> Option<Node>,
     ) -> Option<Node> {
-        const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
-        let mixed = (code as u64 ^ u64::from(parent) << 44 ^ u64::from(offset as u32) << 28)
-            .wrapping_mul(GOLDEN);
-        let edge = self.0.get_mut((mixed >> (64 - EDGE_BITS)) as usize)?;
-        let epoch = table::epoch();
-        if (edge.code, edge.offset, edge.parent, edge.epoch) != (code, offset, parent, epoch) {
-            *edge = Edge { code, offset, parent, epoch, child: table::with(pen, define)? };
+        let ([edge, older], epoch) = (self.0.get_mut(Edge::place(parent, at))?, table::epoch());
+        if !edge.is(parent, at, epoch) {
+            if !older.is(parent, at, epoch) {
+                *older = Edge {
+                    code,
+                    offset,
+                    parent: parent.0,
+                    epoch,
+                    child: table::with(pen, define)?,
+                };
+            }
+            std::mem::swap(edge, older);
         }
         Some(edge.child)
     }

@@ -31,7 +31,7 @@ pub fn current(pen: &mut Pen<'_>) -> ContextId {
     if Python::get().is_none() && pen.thread.operators.is_empty() {
         return ContextId::ROOT;
     }
-    walking(pen, |pen, top| {
+    walking(pen, None, |pen, top| {
         let operator = pen.thread.operators.called_from(top);
         operator.and_then(Open::context).or_else(|| {
             cache::with(pen, |cache, pen| {
@@ -41,6 +41,17 @@ pub fn current(pen: &mut Pen<'_>) -> ContextId {
                 operator.set_context(context);
                 Some(context)
             })
+        })
+    })
+}
+
+/// The context of the operator that `top` has just called.
+#[inline]
+fn of_operator(pen: &mut Pen<'_>, top: Option<Frame>, name: &[u8]) -> ContextId {
+    walking(pen, top, |pen, top| {
+        cache::with(pen, |cache, pen| {
+            let stack = cache.stack(pen, top)?;
+            cache.named(pen, stack, Label::Operator, name)
         })
     })
 }
@@ -60,7 +71,7 @@ fn backing(pen: &mut Pen<'_>, context: ContextId) -> ContextId {
 
 /// The context of a node of autograd's graph, which `forward` made unless that is the root.
 fn of_node(pen: &mut Pen<'_>, forward: ContextId, name: &[u8]) -> ContextId {
-    walking(pen, |pen, top| {
+    walking(pen, None, |pen, top| {
         cache::with(pen, |cache, pen| {
             let parent = if forward == ContextId::ROOT { cache.stack(pen, top)? } else { forward };
             cache.named(pen, parent, Label::Backward, name)
@@ -72,15 +83,20 @@ fn of_mark(pen: &mut Pen<'_>, name: &[u8]) -> Option<ContextId> {
     cache::with(pen, |cache, pen| cache.mark(pen, name))
 }
 
-/// Lends `find` the thread's innermost Python frame.
+/// Lends `find` the thread's innermost Python frame, which the caller may have `seen` a moment ago.
 #[inline(always)]
 fn walking(
     pen: &mut Pen<'_>,
+    seen: Option<Frame>,
     find: impl FnOnce(&mut Pen<'_>, Option<Frame>) -> Option<ContextId>,
 ) -> ContextId {
     pen.walking.store(true, Relaxed);
     compiler_fence(SeqCst);
-    let context = find(pen, Python::get().and_then(Python::top_frame));
+    let top = Python::get().and_then(|python| match seen {
+        Some(_) if !python.is_finalizing() => seen,
+        _ => python.top_frame(),
+    });
+    let context = find(pen, top);
     pen.walking.store(false, Release);
     context.unwrap_or(ContextId::ROOT)
 }
@@ -107,6 +123,7 @@ fn end_script(pen: &mut Pen<'_>) {
     // just before. No new walk can begin, so wait for those. The first sleep lets their flags
     // reach us, which spares every walk a fence.
     python::collector::forget();
+    pen.process.is_quick.store(false, SeqCst);
     let began = Instant::now();
     loop {
         _ = rustix::thread::nanosleep(&rustix::thread::Timespec { tv_sec: 0, tv_nsec: 50_000 });

@@ -141,6 +141,14 @@ pub unsafe extern "C" fn reallocarray(old: *mut c_void, count: usize, size: usiz
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn free(block: *mut c_void) {
+    // SAFETY: the caller's own pointer.
+    unsafe { release(block) }
+}
+
+/// # Safety
+/// As for `free`.
+#[inline(always)]
+pub(super) unsafe fn release(block: *mut c_void) {
     if block.is_null() || allocator::arena_bytes_from(block.cast()).is_some() {
         return;
     }

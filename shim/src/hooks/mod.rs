@@ -12,10 +12,12 @@ mod malloc;
 mod mmap;
 mod new;
 pub mod pymalloc;
+mod scopes;
 mod shapes;
 mod torch;
 
 pub use cuda::{State as CudaState, record_driver_calls};
 pub use malloc::is_bypassed as heap_is_bypassed;
 pub use new::choose_provider as choose_new_provider;
+pub use scopes::{check_layout as check_scopes, note_version as note_torch_version};
 pub use shapes::NextShape;

@@ -33,6 +33,11 @@ pub fn choose_provider() -> u8 {
 }
 
 #[inline(always)]
+fn is_over_malloc() -> bool {
+    PROVIDER.load(Ordering::Relaxed) == OVER_MALLOC
+}
+
+#[inline(always)]
 fn passes_on() -> bool {
     match PROVIDER.load(Ordering::Relaxed) {
         OVER_MALLOC => false,
@@ -86,18 +91,24 @@ macro_rules! new {
     ($($name:ident($size:ident $(, $more:ident)*) aligned to $align:expr;)*) => {$(
         #[unsafe(no_mangle)]
         pub unsafe extern "C-unwind" fn $name($size: usize $(, $more: usize)*) -> *mut c_void {
-            static REAL: Lazy = Lazy::new();
-            if !passes_on() {
-                let block = over_malloc($size, $align);
-                if !block.is_null() {
-                    return block;
+            #[inline(never)]
+            fn otherwise($size: usize $(, $more: usize)*) -> *mut c_void {
+                static REAL: Lazy = Lazy::new();
+                if !passes_on() {
+                    let block = over_malloc($size, $align);
+                    if !block.is_null() {
+                        return block;
+                    }
                 }
+                let Some(real) = real(&REAL, c_name!($name)) else { return over_malloc($size, $align) };
+                // SAFETY: the mangled name fixes the signature, and the arguments are the caller's.
+                pass_on_new($size, || unsafe {
+                    real.function::<unsafe extern "C-unwind" fn(usize $(, $more: usize)*) -> *mut c_void>()($size $(, $more)*)
+                })
             }
-            let Some(real) = real(&REAL, c_name!($name)) else { return over_malloc($size, $align) };
-            // SAFETY: the mangled name fixes the signature, and the arguments are the caller's.
-            pass_on_new($size, || unsafe {
-                real.function::<unsafe extern "C-unwind" fn(usize $(, $more: usize)*) -> *mut c_void>()($size $(, $more)*)
-            })
+
+            let block = if is_over_malloc() { over_malloc($size, $align) } else { std::ptr::null_mut() };
+            if block.is_null() { otherwise($size $(, $more)*) } else { block }
         }
     )*};
 }
@@ -106,18 +117,24 @@ macro_rules! delete {
     ($($name:ident($($more:ident),*);)*) => {$(
         #[unsafe(no_mangle)]
         pub unsafe extern "C" fn $name(block: *mut c_void $(, $more: usize)*) {
-            static REAL: Lazy = Lazy::new();
-            let real = if passes_on() { real(&REAL, c_name!($name)) } else { None };
-            // SAFETY: the mangled name fixes the signature, and the arguments are the caller's.
-            // With no other provider, the block came from malloc.
-            unsafe {
-                match real {
-                    Some(real) => pass_on_delete(block, || {
-                        real.function::<unsafe extern "C" fn(*mut c_void $(, $more: usize)*)>()(block $(, $more)*)
-                    }),
-                    None => malloc::free(block),
+            #[inline(never)]
+            unsafe extern "C" fn otherwise(block: *mut c_void $(, $more: usize)*) {
+                static REAL: Lazy = Lazy::new();
+                let real = if passes_on() { real(&REAL, c_name!($name)) } else { None };
+                // SAFETY: the mangled name fixes the signature, and the arguments are the caller's.
+                // With no other provider, the block came from malloc.
+                unsafe {
+                    match real {
+                        Some(real) => pass_on_delete(block, || {
+                            real.function::<unsafe extern "C" fn(*mut c_void $(, $more: usize)*)>()(block $(, $more)*)
+                        }),
+                        None => malloc::release(block),
+                    }
                 }
             }
+
+            // SAFETY: as above.
+            unsafe { if is_over_malloc() { malloc::release(block) } else { otherwise(block $(, $more)*) } }
         }
     )*};
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use memshim_trace::pool::{Pool, PoolKind, SAMPLE_BYTES};
 
-use super::{Lifted, Process, samples};
+use super::{Lifted, Process, quick, samples};
 use crate::thread::Thread;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -46,10 +46,27 @@ pub fn allocated(address: usize, size: usize) {
     thread.last_allocated.set(address);
 }
 
-/// Not inlined: one copy serves every hook, and stays in the instruction cache.
+/// Not inlined: one copy serves every hook, and stays in the instruction cache. Each case is a
+/// function of its own, so that the shortest saves no registers for the others.
 #[inline(never)]
 fn exactly(address: usize, size: usize) {
-    super::allocate(Pool::HEAP, address, size);
+    #[inline(never)]
+    fn outside(address: usize, size: usize) {
+        if !quick::allocated_outside(address, size) {
+            with_pen(address, size);
+        }
+    }
+
+    #[inline(never)]
+    fn with_pen(address: usize, size: usize) {
+        super::allocate(Pool::HEAP, address, size);
+    }
+
+    if Thread::current().operators.is_empty() {
+        outside(address, size);
+    } else if !quick::allocated_in_operator(address, size) {
+        with_pen(address, size);
+    }
 }
 
 /// A large block counts as itself, and a small one as all the bytes since the last.
@@ -90,6 +107,22 @@ fn otherwise(address: usize, size: usize) {
 pub fn released(address: usize) {
     #[inline(never)]
     fn exactly(address: usize) {
+        if Thread::current().operators.is_empty() {
+            outside(address);
+        } else if !quick::released(address, true) {
+            with_pen(address);
+        }
+    }
+
+    #[inline(never)]
+    fn outside(address: usize) {
+        if !quick::released(address, false) {
+            with_pen(address);
+        }
+    }
+
+    #[inline(never)]
+    fn with_pen(address: usize) {
         super::release(PoolKind::Heap, address);
     }
 

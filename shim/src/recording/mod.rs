@@ -1,9 +1,11 @@
 //! Writes events to the ring. This is all that a hook needs.
 
+mod filter;
 pub mod heap;
 mod heap_books;
 mod pen;
 mod process;
+mod quick;
 pub mod samples;
 mod seats;
 mod stamps;
@@ -13,6 +15,7 @@ pub use pen::Pen;
 pub use process::Process;
 pub use seats::Place;
 pub use stamps::Stamps;
+use stamps::Timing;
 
 use std::sync::atomic::Ordering;
 
@@ -28,6 +31,9 @@ use crate::thread::Thread;
 /// A larger block is given its exact time.
 const SMALL_BYTES: usize = 64 << 10;
 
+/// Where such blocks have been, so that their release is too.
+static LARGE: filter::Filter<512> = filter::Filter::new();
+
 /// Call it after the real allocation.
 #[inline(always)]
 pub fn allocate(pool: Pool, address: usize, size: usize) {
@@ -35,13 +41,15 @@ pub fn allocate(pool: Pool, address: usize, size: usize) {
         Some(pool.kind),
         #[inline(always)]
         |pen| {
+            if size >= SMALL_BYTES {
+                LARGE.set(address, true);
+            }
             let context = context::of_block(pen, size);
             let event =
                 Event::Allocate { pool, address: address as u64, size: size as u64, context };
-            pen.write_at(
-                event,
-                pool == Pool::HEAP && size < SMALL_BYTES && !pen.thread.operators.is_empty(),
-            )
+            let is_small =
+                pool == Pool::HEAP && size < SMALL_BYTES && !pen.thread.operators.is_empty();
+            pen.write_at(event, if is_small { Timing::Any } else { Timing::Exact })
         },
     );
 }
@@ -94,10 +102,14 @@ pub fn tensor(pool: Pool, address: usize, size: usize) {
 
 /// Call it before the real release of a tensor.
 pub fn release_tensor(kind: PoolKind, address: usize) {
+    let by = Thread::current().operators.running();
+    let event = Event::TensorRelease { kind, address: address as u64, by };
+    if quick::tensor_released(event) {
+        return;
+    }
     with_pen(Some(kind), |pen| {
-        let by = pen.thread.operators.running();
         note_collection(pen, kind, address);
-        pen.write(Event::TensorRelease { kind, address: address as u64, by })
+        pen.write(event)
     });
 }
 
@@ -110,7 +122,7 @@ pub fn release(kind: PoolKind, address: usize) {
         |pen| {
             note_collection(pen, kind, address);
             let event = Event::Release { kind, address: address as u64 };
-            pen.write_at(event, kind == PoolKind::Heap && !pen.thread.operators.is_empty())
+            pen.write(event)
         },
     );
 }
@@ -136,6 +148,14 @@ pub fn record(kind: Option<PoolKind>, event: Event<'_>) {
         #[inline(always)]
         |pen| pen.write(event),
     );
+}
+
+/// An operator has returned.
+#[inline]
+pub fn returned(context: ContextId) {
+    if !quick::in_operator(Event::Return(context)) {
+        record(None, Event::Return(context));
+    }
 }
 
 /// Records a note that says where the program is.

@@ -10,6 +10,7 @@ use memshim_trace::ring::{Lane, Wrote};
 
 use super::Process;
 use super::seats::Occupied;
+use super::stamps::Timing;
 use crate::context::Cache;
 use crate::say::say;
 use crate::thread::Thread;
@@ -44,13 +45,12 @@ impl<'a> Pen<'a> {
     /// False if the event had to be dropped.
     #[inline(always)]
     pub fn write(&mut self, event: Event<'_>) -> bool {
-        self.write_at(event, false)
+        self.write_at(event, Timing::Exact)
     }
 
-    /// As [`Self::write`]. With `may_be_early`, the event may get the time of the one before.
     #[inline(always)]
-    pub fn write_at(&mut self, event: Event<'_>, may_be_early: bool) -> bool {
-        let stamp = self.thread.stamps.next(&self.process.clock, &self.process.alone, may_be_early);
+    pub fn write_at(&mut self, event: Event<'_>, timing: Timing) -> bool {
+        let stamp = self.thread.stamps.next(&self.process.clock, &self.process.alone, timing);
         loop {
             if self.lane.write(stamp, event) {
                 return true;
@@ -78,6 +78,7 @@ fn make_room(process: &'static Process, lane: &mut Lane<'static>, stamp: u64) ->
             control.wake_recorder();
         }
         if wrote != Wrote::Everything {
+            Thread::current().stamps.claim(&process.alone);
             // Here it costs nothing for each event, and comes oftener the more the heap is used.
             if let Some(heap) = process.heap_books.read_if_due() {
                 lane.write(stamp, Event::Note(Note::Heap(heap)));

@@ -32,6 +32,8 @@ pub struct Process {
     pub seats: Seats,
     pub contexts: Mutex<Table>,
     pub script_ended: AtomicBool,
+    /// Whether events may take the way of `quick`.
+    pub is_quick: AtomicBool,
     pub graph: Graph,
     pub models: Mutex<Models>,
     pub steps: Steps,
@@ -86,6 +88,7 @@ impl Process {
             seats: Seats::new(),
             contexts: Mutex::default(),
             script_ended: AtomicBool::new(false),
+            is_quick: AtomicBool::new(!run.native_everywhere),
             graph: Graph::default(),
             models: Mutex::default(),
             steps: Steps::default(),

@@ -7,11 +7,16 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use memshim_trace::Map;
 use memshim_trace::pool::{PoolKind, SAMPLE_BYTES};
 
-const FILTER_BITS: u32 = 17;
+use super::filter::Filter;
 
-/// By a hash of the address, how many samples are alive. It spares nearly every release the map.
-/// A fork child inherits it, which only costs it some looks at its own map.
-static FILTER: [AtomicU8; 1 << FILTER_BITS] = [const { AtomicU8::new(0) }; _];
+const WORDS: usize = 2048;
+
+/// It spares nearly every release the map. A fork child inherits it, which only costs it some looks
+/// at its own map.
+static FILTER: Filter<WORDS> = Filter::new();
+
+/// By place in the filter, how many samples are alive.
+static COUNTS: [AtomicU8; 64 * WORDS] = [const { AtomicU8::new(0) }; _];
 
 /// The addresses of the samples that are alive, in any pool.
 #[derive(Default)]
@@ -24,19 +29,17 @@ pub fn next_gap(chance: u64) -> u64 {
 }
 
 #[inline(always)]
-fn filter_of(address: usize) -> Option<&'static AtomicU8> {
-    FILTER.get(address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - FILTER_BITS))
-}
-
-#[inline(always)]
 pub fn may_be_one(address: usize) -> bool {
-    filter_of(address).is_some_and(|count| count.load(Relaxed) > 0)
+    FILTER.may_have(address)
 }
 
 /// Under the lock. A count that has reached its top stays there.
 fn count(address: usize, change: i8) {
-    if let Some(count) = filter_of(address).filter(|count| count.load(Relaxed) < u8::MAX) {
+    if let Some(count) =
+        COUNTS.get(FILTER.place(address)).filter(|count| count.load(Relaxed) < u8::MAX)
+    {
         count.store(count.load(Relaxed).saturating_add_signed(change), Relaxed);
+        FILTER.set(address, count.load(Relaxed) > 0);
     }
 }
 

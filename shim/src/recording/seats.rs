@@ -84,10 +84,18 @@ impl Seats {
     /// `thread` must be busy until the result is dropped.
     #[inline(always)]
     pub(super) fn enter(&'static self, thread: &Thread) -> Occupied {
-        match thread.place.seat.get() {
-            Some(seat) if self.has(thread) => Occupied { seat, _turn: None },
-            _ => self.enter_unseated(thread),
-        }
+        self.enter_own(thread).unwrap_or_else(|| self.enter_unseated(thread))
+    }
+
+    /// As [`Self::enter`], if the thread has a seat to itself.
+    #[inline(always)]
+    pub(super) fn enter_own(&'static self, thread: &Thread) -> Option<Occupied> {
+        thread
+            .place
+            .seat
+            .get()
+            .filter(|_| self.has(thread))
+            .map(|seat| Occupied { seat, _turn: None })
     }
 
     #[inline(always)]

@@ -1,9 +1,8 @@
 //! Gives each event its place in time.
 //!
-//! The clock is what orders the threads' events, and reading it is most of what an event costs.
-//! But while one thread alone has events, counting on from its last stamp orders them just as well.
-//! That is done for the heap's small change inside an operator, which then has the time of the
-//! operator's start or of its latest tensor.
+//! The clock is what orders the threads' events, and reading it in order is most of what an event
+//! costs. But while one thread alone has events, any rising stamps order them just as well. It then
+//! reads the clock without a fence, and for the heap's small change counts on from its last stamp.
 
 use std::cell::Cell;
 use std::sync::atomic::AtomicUsize;
@@ -11,12 +10,22 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use memshim_trace::ring::clock::Clock;
 
-/// A thread tries to be alone at every this many operators.
-const CLAIM_PERIOD: u32 = 64;
-
-/// After that it still reads the clock so often. Another thread may have looked just before the
-/// claim and read its clock just after, and those readings carry this one well past it.
+/// After a claim, a thread still reads the clock in order so often. Another thread may have looked
+/// just before the claim and read its clock just after, and those readings carry this one past it.
 const SETTLING_EVENTS: u32 = 32;
+
+/// How many events in a row may be [`Timing::Close`].
+const MOST_CLOSE: u32 = 7;
+
+/// How well an event's time has to be known.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Timing {
+    Exact,
+    /// It may be that of one of the few events before.
+    Close,
+    /// Inside an operator, it may be that of the operator's start or of its latest tensor.
+    Any,
+}
 
 /// Who is alone, or 0. Any other thread clears it at its next event, before that can have effects.
 #[derive(Default)]
@@ -27,7 +36,7 @@ pub struct Alone(AtomicUsize);
 pub struct Stamps {
     /// They rise strictly, so that the thread's events keep their order from chunk to chunk.
     pub last: Cell<u64>,
-    operators: Cell<u32>,
+    close: Cell<u32>,
     settling: Cell<u32>,
 }
 
@@ -38,30 +47,50 @@ impl Stamps {
     }
 
     #[inline(always)]
-    pub fn next(&self, clock: &Clock, Alone(alone): &Alone, may_count_on: bool) -> u64 {
-        let mut stamp = self.last.get() + 1;
-        if !(may_count_on && self.settling.get() == 0 && alone.load(Relaxed) == self.token()) {
-            stamp = stamp.max(clock.stamp());
-            match alone.load(Relaxed) {
-                0 => {}
-                token if token == self.token() => {
-                    self.settling.set(self.settling.get().saturating_sub(1))
-                }
-                _ => alone.store(0, SeqCst),
-            }
-        }
-        self.last.set(stamp);
-        stamp
+    pub fn next(&self, clock: &Clock, alone: &Alone, timing: Timing) -> u64 {
+        self.quick(clock, alone, timing).unwrap_or_else(|| self.in_order(clock, alone))
     }
 
-    /// Call it as an operator begins.
-    #[inline]
+    /// `None` if it would take a call.
+    #[inline(always)]
+    pub fn quick(&self, clock: &Clock, Alone(alone): &Alone, timing: Timing) -> Option<u64> {
+        let mut stamp = self.last.get() + 1;
+        if alone.load(Relaxed) != self.token() {
+            stamp = stamp.max(clock.quick_stamp(true)?);
+            (alone.load(Relaxed) == 0).then_some(())?;
+        } else if timing == Timing::Close && self.close.get() < MOST_CLOSE {
+            self.close.set(self.close.get() + 1);
+        } else if timing != Timing::Any {
+            stamp = stamp.max(clock.quick_stamp(false)?);
+            self.close.set(0);
+        }
+        self.last.set(stamp);
+        Some(stamp)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn in_order(&self, clock: &Clock, Alone(alone): &Alone) -> u64 {
+        self.last.set((self.last.get() + 1).max(clock.stamp()));
+        self.close.set(0);
+        match alone.load(Relaxed) {
+            token if token == 0 || token == self.token() => {}
+            // A claim is the token plus one, until it has settled.
+            claim if claim == self.token() + 1 => {
+                if self.settling.replace(self.settling.get().saturating_sub(1)) == 0 {
+                    _ = alone.compare_exchange(claim, self.token(), SeqCst, Relaxed);
+                }
+            }
+            _ => alone.store(0, SeqCst),
+        }
+        self.last.get()
+    }
+
+    /// Call it now and then. It costs the other threads a miss in their caches.
     pub fn claim(&self, Alone(alone): &Alone) {
-        if self.operators.replace(self.operators.get().wrapping_add(1)).is_multiple_of(CLAIM_PERIOD)
-            && alone.load(Relaxed) != self.token()
-        {
+        if alone.load(Relaxed) & !1 != self.token() {
             self.settling.set(SETTLING_EVENTS);
-            alone.store(self.token(), SeqCst);
+            alone.store(self.token() + 1, SeqCst);
         }
     }
 }

@@ -62,10 +62,16 @@ pub struct Inconsistent;
 impl Trace {
     /// Reads all that is whole. Only a file that is no trace at all is an error.
     pub fn read(input: impl Read) -> Result<Self, OpenError> {
+        Self::read_with(input, &|_| {})
+    }
+
+    /// `progress` is told how many bytes have been read.
+    pub fn read_with(input: impl Read, progress: &dyn Fn(u64)) -> Result<Self, OpenError> {
         let mut reader = Reader::new(input)?;
         let mut trace = Self::default();
         while trace.state == State::Recording {
             let at_byte = reader.position();
+            progress(at_byte);
             let records = reader.next_frame()?;
             match records.map(|records| records.into_iter().try_for_each(|r| trace.apply(r))) {
                 Ok(Ok(())) => {}

@@ -60,6 +60,19 @@ impl Clock {
         self.source.read().saturating_sub(self.origin_ticks)
     }
 
+    /// `None` if it would take a call. Unless `in_order`, it may be read ahead of earlier loads.
+    #[inline(always)]
+    pub fn quick_stamp(&self, in_order: bool) -> Option<u64> {
+        (self.source == Source::Tsc).then(|| {
+            let ticks = match in_order {
+                true => Source::Tsc.read(),
+                // SAFETY: every x86-64 processor has the instruction, and it touches no memory.
+                false => unsafe { std::arch::x86_64::_rdtsc() },
+            };
+            ticks.saturating_sub(self.origin_ticks)
+        })
+    }
+
     /// The time up to which a reader may take events. No later load is made before it is read.
     pub fn horizon(&self) -> u64 {
         let stamp = self.stamp();

@@ -101,7 +101,9 @@ pub fn encode<R>(stamp: u64, event: Event<'_>, put: impl FnOnce(&[u64]) -> R) ->
                 pack_owner(pool, context),
                 form,
             ]);
-            words[5..].iter_mut().zip(sizes).for_each(|(word, size)| *word = *size);
+            if let Some(shape) = &shape {
+                words[5..].copy_from_slice(shape.padded_sizes());
+            }
             put(&words[..5 + sizes.len()])
         }
         Event::TensorRelease { kind, address, by } => {

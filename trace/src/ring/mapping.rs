@@ -27,6 +27,7 @@ impl Mapping {
     }
 
     /// Everything after the first cache line.
+    #[inline]
     pub fn words(&self) -> &[AtomicU64] {
         let count = self.0.len().saturating_sub(Self::WORDS_START) / 8;
         // SAFETY: the range is aligned, lies within the mapping and lives as long as `self`. Any

@@ -3,6 +3,8 @@
 mod causes;
 pub mod tensors;
 
+use std::path::Path;
+
 use memshim_trace::model::State;
 use memshim_trace::record::How;
 use serde_json::{Value, json};
@@ -18,7 +20,56 @@ use crate::findings::{
 
 const SCHEMA: u32 = 1;
 
-pub fn summary(summary: &Summary, top: usize) -> String {
+/// The rows of all, each with the index of its trace.
+pub fn summaries(all: &[(&Path, Summary)], top: usize) -> String {
+    let mut documents: Vec<_> = all.iter().map(|(_, one)| summary(one, top)).collect();
+    let traces = all.iter().zip(&documents).map(|((path, one), document)| {
+        let mut row = json!({"path": path.to_string_lossy(), "host": one.host});
+        for name in ["state", "ends_at_byte", "seconds", "lost_events", "steps", "warnings"] {
+            row[name] = document[name].clone();
+        }
+        row
+    });
+    let traces: Vec<_> = traces.collect();
+    for (index, document) in documents.iter_mut().enumerate() {
+        for field in document.as_object_mut().into_iter().flat_map(|fields| fields.values_mut()) {
+            let rows = match field {
+                Value::Array(rows) => &mut rows[..],
+                one => std::slice::from_mut(one),
+            };
+            rows.iter_mut()
+                .filter(|row| row.is_object())
+                .for_each(|row| row["trace"] = json!(index));
+        }
+    }
+    let mut whole = documents.into_iter().reduce(join).unwrap_or_default();
+    for (name, key) in [("peak", "bytes"), ("live", "bytes"), ("leaks", "bytes_per_second")] {
+        if let Some(rows) = whole[name].as_array_mut() {
+            rows.sort_by_key(|row| std::cmp::Reverse(row[key].as_u64()));
+        }
+    }
+    whole["traces"] = traces.into();
+    format!("{whole:#}\n")
+}
+
+fn join(mut whole: Value, more: Value) -> Value {
+    let Value::Object(more) = more else { return whole };
+    for (name, more) in more {
+        match (&mut whole[&name], more) {
+            (Value::Array(rows), Value::Array(more)) => rows.extend(more),
+            (own, more) if name == "lost_events" => {
+                *own = json!(own.as_u64().zip(more.as_u64()).map(|(a, b)| a.saturating_add(b)));
+            }
+            (own, more) if own.is_null() || *own == "complete" || own.as_f64() < more.as_f64() => {
+                *own = more
+            }
+            _ => {}
+        }
+    }
+    whole
+}
+
+fn summary(summary: &Summary, top: usize) -> Value {
     let pools = || {
         summary
             .processes
@@ -52,7 +103,7 @@ pub fn summary(summary: &Summary, top: usize) -> String {
         State::Cut { at_byte } => ("cut", Some(at_byte)),
         State::Damaged { at_byte } => ("damaged", Some(at_byte)),
     };
-    let document = json!({
+    json!({
         "schema": SCHEMA,
         "state": state,
         "ends_at_byte": ends_at_byte,
@@ -70,8 +121,7 @@ pub fn summary(summary: &Summary, top: usize) -> String {
         "recurring": summary.recurring.iter().take(top).map(causes::recurring).collect::<Vec<_>>(),
         "kill": summary.kill.as_ref().map(causes::kill),
         "retries": summary.retries.iter().take(top).map(retries).collect::<Vec<_>>(),
-    });
-    format!("{document:#}\n")
+    })
 }
 
 pub fn gpus(gpus: &[GpuBooks], warnings: &Warnings) -> String {

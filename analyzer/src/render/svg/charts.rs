@@ -1,13 +1,17 @@
 //! Which charts there are, and their files' names.
 
+use memshim_trace::model::Trace;
+use memshim_trace::pool::PoolKind;
+
 use super::{MOST_BARS, gpus, leaks, peak, processes, segments, step, tensors, timeline};
 use crate::findings::gpus::GpuBooks;
 use crate::findings::resident::tree::Tree;
+use crate::findings::tensors::Subject;
 use crate::findings::tensors::alive::Alive;
 use crate::findings::tensors::modules::{self, Module};
-use crate::findings::tensors::operators::Operator;
+use crate::findings::tensors::operators::{self, Operator};
 use crate::findings::tensors::step::Step;
-use crate::findings::{Process, Summary, Warnings};
+use crate::findings::{Process, Summary, Symbols, Warnings};
 use crate::render::words;
 
 /// Collects charts. One with nothing to show is left out.
@@ -38,12 +42,33 @@ impl Charts {
         Ok(())
     }
 
-    pub fn summary(
-        &mut self,
+    /// Every chart that has something to show of the main process.
+    pub fn all(
+        trace: &Trace,
         summary: &Summary,
-        main: &Process,
+        pool: Option<PoolKind>,
         rows: usize,
-    ) -> anyhow::Result<()> {
+    ) -> anyhow::Result<Self> {
+        let main = summary.main_process().filter(|main| !main.pools.is_empty());
+        let command = main.map(|main| main.command.clone()).unwrap_or_default();
+        let mut charts = Self::new(command, &summary.warnings, true);
+        let Some(main) = main else { return Ok(charts) };
+        charts.summary(summary, main, rows)?;
+        if summary.processes.len() > 1 {
+            charts.processes(&Tree::of(trace), None)?;
+        }
+        let symbols = Symbols::of(trace);
+        if let Some(subject) = Subject::of(trace, &symbols, Some(main.pid), pool)
+            .filter(|subject| subject.kind().holds_tensors())
+        {
+            charts.step(|| Step::of(&subject, None))?;
+            charts.modules(&modules::of(&subject), usize::MAX)?;
+            charts.operators(&operators::of(&subject), rows)?;
+        }
+        Ok(charts)
+    }
+
+    fn summary(&mut self, summary: &Summary, main: &Process, rows: usize) -> anyhow::Result<()> {
         if summary.processes.len() > 1 {
             self.subject += &format!("  (pid {})", main.pid);
         }

@@ -4,6 +4,7 @@ mod causes;
 mod doctor;
 mod gpus;
 mod grid;
+mod hosts;
 mod out_of_memory;
 mod page;
 mod resident;
@@ -15,6 +16,7 @@ use std::path::Path;
 
 pub use doctor::doctor;
 pub use gpus::gpus;
+pub use hosts::hosts;
 use memshim_trace::model::State;
 use memshim_trace::steps::Signal;
 use page::{COLUMNS, DOUBTFUL, FAINT, PLACE, PLAIN, Page, STRONG};

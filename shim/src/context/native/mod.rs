@@ -58,6 +58,13 @@ pub fn extend(pen: &mut Pen<'_>, context: ContextId, size: usize) -> ContextId {
     }
 }
 
+/// Whether a block with no context goes without native frames. If so, it has been counted.
+#[inline(always)]
+pub fn passes_over(thread: &Thread, size: usize) -> bool {
+    let left = thread.bytes_to_sample.get().checked_sub(size as u64).filter(|_| size < LARGE_BYTES);
+    left.inspect(|left| thread.bytes_to_sample.set(*left)).is_some()
+}
+
 #[inline(always)]
 fn is_sampled(thread: &Thread, size: usize) -> bool {
     let (left, is_due) = thread.bytes_to_sample.get().overflowing_sub(size as u64);

@@ -40,6 +40,20 @@ static UNKNOWN: AtomicBool = AtomicBool::new(false);
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Frame(NonZeroUsize);
 
+/// The word of a thread's state that changes when Python is called again, and its value.
+#[derive(Clone, Copy)]
+pub struct Watch(NonZeroUsize, usize);
+
+impl Watch {
+    /// # Safety
+    /// The thread's state is alive.
+    #[inline(always)]
+    pub unsafe fn is_still(self) -> bool {
+        // SAFETY: the caller's promise.
+        unsafe { read::<usize>(self.0.get(), 0) == self.1 }
+    }
+}
+
 /// Where a frame stands.
 #[derive(Clone, Copy, PartialEq, Eq, bytemuck::Zeroable)]
 pub struct Position {
@@ -111,11 +125,21 @@ impl Python {
     /// The innermost frame. There is none during the teardown, which frees other threads' states.
     #[inline(always)]
     pub fn top_frame(&self) -> Option<Frame> {
+        self.watch().map(|(frame, _)| frame)
+    }
+
+    /// The innermost frame, and the means to see that it still is.
+    #[inline(always)]
+    pub fn watch(&self) -> Option<(Frame, Watch)> {
         if self.is_finalizing() {
             return None;
         }
         // SAFETY: the function needs no GIL, and returns null or this thread's live state.
-        unsafe { self.frame_of(NonZeroUsize::new((self.this_thread)())?) }
+        unsafe {
+            let state = NonZeroUsize::new((self.this_thread)())?;
+            let word = state.saturating_add(self.layout.thread_frame);
+            Some((self.frame_of(state)?, Watch(word, read(word.get(), 0))))
+        }
     }
 
     /// # Safety
@@ -168,31 +192,55 @@ impl Python {
         (count, true)
     }
 
-    /// Brings `marks`, one word for where each frame stands, up to date. Returns whether any differs
-    /// from before, which takes a third of the time of a walk.
-    #[inline]
-    pub fn has_moved(&self, top: Frame, marks: &mut [usize]) -> bool {
+    /// One word for where a live frame of this thread stands, and its caller.
+    #[inline(always)]
+    fn mark_of(&self, frame: usize, is_inline: bool) -> (usize, usize) {
         let Layout { frame_previous, frame_instruction, frame_code, .. } = self.layout;
-        let (mut frame, mut differences) = (top.0.get(), 0);
-        for mark in marks {
-            if frame == 0 {
-                return differences | std::mem::take(mark) != 0;
-            }
-            // SAFETY: `frame` is a live frame of this thread, laid out as the table says.
-            let now = unsafe {
-                let now = match self.layout.inline_frames {
-                    Some(_) => read::<usize>(frame, frame_instruction),
-                    None => {
-                        read::<usize>(frame, frame_code)
-                            ^ (read::<u32>(frame, frame_instruction) as usize) << 44
-                    }
-                };
-                frame = read(frame, frame_previous);
-                now | 1
+        // SAFETY: the frame is alive, and laid out as the table says.
+        unsafe {
+            let mark = match is_inline {
+                true => read::<usize>(frame, frame_instruction),
+                false => {
+                    read::<usize>(frame, frame_code)
+                        ^ (read::<u32>(frame, frame_instruction) as usize) << 44
+                }
             };
-            differences |= now ^ std::mem::replace(mark, now);
+            (mark, read(frame, frame_previous))
         }
-        true
+    }
+
+    /// Notes where each frame stands, and returns how many there are, if there is room for all.
+    #[inline]
+    pub fn mark(&self, top: Frame, marks: &mut [usize]) -> Option<usize> {
+        let mut frame = top.0.get();
+        marks
+            .iter_mut()
+            .position(|mark| {
+                (*mark, frame) = self.mark_of(frame, self.layout.inline_frames.is_some());
+                frame == 0
+            })
+            .map(|last| last + 1)
+    }
+
+    /// Compares the frames with their marks, which takes a fifth of the time of a walk. If the
+    /// callers of `top` have not moved, returns the mark of `top`.
+    #[inline(always)]
+    pub fn top_mark(&self, top: Frame, marks: &[usize]) -> Option<usize> {
+        match self.layout.inline_frames {
+            Some(_) => self.compare::<true>(top, marks),
+            None => self.compare::<false>(top, marks),
+        }
+    }
+
+    #[inline(always)]
+    fn compare<const IS_INLINE: bool>(&self, top: Frame, marks: &[usize]) -> Option<usize> {
+        let (top_mark, mut frame) = self.mark_of(top.0.get(), IS_INLINE);
+        for known in marks.get(1..)? {
+            let mark;
+            (mark, frame) = self.mark_of(NonZeroUsize::new(frame)?.get(), IS_INLINE);
+            (mark == *known).then_some(())?;
+        }
+        (frame == 0).then_some(top_mark)
     }
 
     /// `top` and its callers.

@@ -15,6 +15,7 @@ use bytemuck::Zeroable;
 use memshim_trace::context::{ContextId, MAX_CONTEXTS};
 use memshim_trace::event::BlindSpot;
 
+use super::operator::Open;
 use super::scope::Call;
 use crate::context::traits::{ENTERS_AUTOGRAD, Node};
 use crate::context::{self, steps};
@@ -117,11 +118,7 @@ pub fn operator_of(node: u64) -> Option<ContextId> {
     slots.maker(unsafe { this_thread() }, node).map(|Maker(operator, _)| operator)
 }
 
-fn maker_of(call: Call, name: &[u8]) -> Option<Maker> {
-    // The node that stores a gradient has no number, and runs right after the one that computed it.
-    if name.ends_with(b"AccumulateGrad") {
-        return Some(Thread::current().last_maker.get());
-    }
+fn maker_of(call: Call) -> Option<Maker> {
     let slots = Process::current()?.graph.slots.get().and_then(Option::as_ref);
     let offset = NUMBER_OFFSET.load(Relaxed);
     // Two numbered operators are enough to find the offset.
@@ -137,21 +134,31 @@ fn maker_of(call: Call, name: &[u8]) -> Option<Maker> {
 /// A node begins, within the scope that the engine has opened for it.
 pub extern "C" fn start(result: &mut usize, call: Call) -> &mut usize {
     *result = 0;
-    let thread = Thread::current();
-    if let Some(open) = thread.operators.innermost().filter(|open| open.awaits_its_node()) {
+    if let Some(open) = Thread::current().operators.awaiting_node() {
         // SAFETY: torch is running a callback of this scope, and the name is not kept.
-        let name = unsafe { call.name() };
-        let maker @ Maker(forward, module) = maker_of(call, name).unwrap_or_default();
-        thread.last_maker.set(maker);
-        thread.nodes_run.set(thread.nodes_run.get().saturating_add(1));
-        recording::with_pen(None, |pen| {
-            steps::backward_runs(pen);
-            let context = context::of_node(pen, forward, name);
-            thread.module.set(module);
-            open.tell(pen, context)
-        });
+        begin(open, unsafe { call.name() }, maker_of(call).unwrap_or_default());
     }
     result
+}
+
+/// The engine opens its scope for the node `name`. One that stores a gradient has no number, and
+/// runs right after the one that computed it.
+pub fn engine_opens(open: &Open, name: &[u8]) {
+    if name.ends_with(b"AccumulateGrad") {
+        begin(open, name, Thread::current().last_maker.get());
+    }
+}
+
+fn begin(open: &Open, name: &[u8], maker @ Maker(forward, module): Maker) {
+    let thread = Thread::current();
+    thread.last_maker.set(maker);
+    thread.nodes_run.set(thread.nodes_run.get().saturating_add(1));
+    recording::with_pen(None, |pen| {
+        steps::backward_runs(pen);
+        let context = context::of_node(pen, forward, name);
+        thread.module.set(module);
+        open.tell(pen, context)
+    });
 }
 
 /// Call it with each stack that is found.

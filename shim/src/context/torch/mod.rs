@@ -6,7 +6,7 @@ mod loader;
 mod marks;
 pub mod modules;
 pub mod operator;
-mod scope;
+pub mod scope;
 pub mod tensor;
 
 use std::ffi::CStr;
@@ -49,6 +49,14 @@ pub fn attach(objects: Objects) {
         _ = CLASSES.set(Classes { tensor: objects.keep(tensor), module: objects.keep(module) });
         follow();
         modules::wrap(objects, module);
+        let version = objects
+            .module(c"torch.version")
+            .and_then(|module| objects.attribute(module, c"__version__"));
+        if let Some(version) = version
+            && let Ok(text) = str::from_utf8(objects.text(version, &mut [0; 128]))
+        {
+            crate::hooks::note_torch_version(text);
+        }
     }
     if !loader::is_wrapped()
         && let Some(iterator) = class(c"torch.utils.data.dataloader", c"_BaseDataLoaderIter")

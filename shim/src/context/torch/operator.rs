@@ -7,7 +7,7 @@ use memshim_trace::event::Event;
 
 use super::backward;
 use super::scope::Call;
-use crate::context::python::{Frame, Python};
+use crate::context::python::{Frame, Python, Watch};
 use crate::context::{self, steps};
 use crate::recording;
 use crate::thread::Thread;
@@ -19,11 +19,16 @@ pub struct OpenOperators {
     count: Cell<usize>,
     /// The context of the latest.
     last: Cell<ContextId>,
+    /// torch had no other callback for the latest.
+    pub are_ours_alone: Cell<bool>,
+    /// A copy of the innermost's, for the hooks that come most often. The root if there is none.
+    inner: Cell<(ContextId, Option<Watch>)>,
 }
 
 pub struct Open {
     call: Cell<Call>,
     caller: Cell<Option<Frame>>,
+    watch: Cell<Option<Watch>>,
     /// The root until it is first needed.
     context: Cell<ContextId>,
     /// The thread's module when it began.
@@ -53,6 +58,41 @@ impl OpenOperators {
         self.innermost().filter(|open| open.caller.get() == top)
     }
 
+    /// The context of the innermost, if Python has been still since that began.
+    ///
+    /// # Safety
+    /// The interpreter has not begun to free its threads' states.
+    #[inline(always)]
+    pub unsafe fn undisturbed(&self) -> Option<ContextId> {
+        let (context, watch) = self.inner.get();
+        // SAFETY: a thread's state lasts while one of its frames waits for an operator.
+        unsafe { watch?.is_still() }.then_some(context)
+    }
+
+    fn note_innermost(&self) {
+        let known = self.innermost().and_then(|open| Some((open.context()?, open.watch.get())));
+        self.inner.set(known.unwrap_or_default());
+    }
+
+    /// Whether an operator that began now would be called by another, and not by Python.
+    #[inline(always)]
+    pub fn is_inside(&self) -> bool {
+        let python = Python::get();
+        !self.is_empty()
+            && match self.inner.get() {
+                // SAFETY: the teardown has not begun.
+                (_, Some(watch)) => python
+                    .is_some_and(|python| !python.is_finalizing() && unsafe { watch.is_still() }),
+                _ => self.called_from(python.and_then(Python::top_frame)).is_some(),
+            }
+    }
+
+    /// The engine's scope, if its node has not begun yet.
+    #[inline]
+    pub fn awaiting_node(&self) -> Option<&Open> {
+        self.innermost().filter(|open| open.is_engine.get() && !open.is_told.get())
+    }
+
     /// The context of the innermost, or the root.
     #[inline]
     pub fn running(&self) -> ContextId {
@@ -79,6 +119,7 @@ impl OpenOperators {
             open.module.set(ContextId::ROOT);
             open.is_told.set(false);
         }
+        self.note_innermost();
     }
 }
 
@@ -90,6 +131,7 @@ impl Open {
 
     pub fn set_context(&self, context: ContextId) {
         self.context.set(context);
+        Thread::current().operators.note_innermost();
     }
 
     pub fn name(&self) -> &[u8] {
@@ -98,12 +140,8 @@ impl Open {
         unsafe { self.call.get().name() }
     }
 
-    pub fn awaits_its_node(&self) -> bool {
-        self.is_engine.get() && !self.is_told.get()
-    }
-
     pub fn tell(&self, pen: &mut recording::Pen<'_>, context: ContextId) -> bool {
-        self.context.set(context);
+        self.set_context(context);
         self.is_told.set(context != ContextId::ROOT && pen.write(Event::Call(context)));
         self.is_told.get() || context == ContextId::ROOT
     }
@@ -112,11 +150,11 @@ impl Open {
 pub extern "C" fn start(result: &mut usize, call: Call) -> &mut usize {
     *result = 0;
     let thread = Thread::current();
-    let top = Python::get().and_then(Python::top_frame);
+    let (top, watch) = Python::get().and_then(Python::watch).unzip();
     if thread.operators.called_from(top).is_none()
         && (call.is_on_our_stack() || is_region(thread, call))
     {
-        open(thread, call, top);
+        open(thread, call, top, watch);
     }
     result
 }
@@ -130,13 +168,19 @@ fn is_region(thread: &Thread, call: Call) -> bool {
 }
 
 #[inline(never)]
-fn open(Thread { operators, module, .. }: &Thread, call: Call, top: Option<Frame>) {
+fn open(
+    Thread { operators, module, .. }: &Thread,
+    call: Call,
+    top: Option<Frame>,
+    watch: Option<Watch>,
+) {
     let Some(open) = operators.open.get(operators.count.get()) else { return };
     if top.is_some() && operators.is_empty() {
         crate::holders::look_from_operator();
     }
     open.call.set(call);
     open.caller.set(top);
+    open.watch.set(watch);
     open.context.set(ContextId::ROOT);
     open.module.set(module.get());
     open.first_node.set(backward::first_node(call));
@@ -144,11 +188,13 @@ fn open(Thread { operators, module, .. }: &Thread, call: Call, top: Option<Frame
     let name = open.name();
     open.is_engine.set(name.starts_with(b"autograd::engine::"));
     operators.count.set(operators.count.get() + 1);
-    // The engine's scope is told when its node begins. The others only open and close marks.
-    if !open.is_engine.get() && !name.starts_with(b"profiler::") {
+    operators.inner.take();
+    // The engine's scope is told when its node begins. The profiler's only open and close marks.
+    if let Some(node) = name.strip_prefix(b"autograd::engine::evaluate_function: ") {
+        backward::engine_opens(open, node);
+    } else if !open.is_engine.get() && !name.starts_with(b"profiler::") {
         recording::with_pen(None, |pen| {
-            pen.thread.stamps.claim(&pen.process.alone);
-            let context = context::current(pen);
+            let context = context::of_operator(pen, top, name);
             // A loop of one operator never shows a frame going back.
             if operators.last.replace(context) == context {
                 steps::went_back(pen, context);
@@ -172,9 +218,10 @@ fn close(Thread { operators, refused_bytes, module, .. }: &Thread, depth: usize)
     for open in operators.open.iter().take(operators.count.replace(depth)).skip(depth).rev() {
         if open.is_told.get() {
             backward::remember(open.first_node.get(), open.context.get(), module.get());
-            recording::record(None, Event::Return(open.context.get()));
+            recording::returned(open.context.get());
         }
         module.set(open.module.get());
     }
+    operators.note_innermost();
     refused_bytes.set(0);
 }

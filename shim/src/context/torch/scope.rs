@@ -14,9 +14,9 @@ const ADD_CALLBACK: &CStr = c"_ZN2at17addGlobalCallbackENS_22RecordFunctionCallb
 const NAME_OF: &CStr = c"_ZNK2at14RecordFunction4nameEv";
 
 /// `at::RecordScope`.
-const OPERATOR_SCOPE: usize = 0;
-const BACKWARD_SCOPE: usize = 1;
-const USER_SCOPE: usize = 7;
+pub const OPERATOR_SCOPE: u8 = 0;
+pub const BACKWARD_SCOPE: u8 = 1;
+const USER_SCOPE: u8 = 7;
 
 /// The address of an `at::RecordFunction`, which lives from a scope's start to its end.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -67,8 +67,8 @@ fn first_sight() {
 
 fn register() -> Option<()> {
     let [add, name] = [ADD_CALLBACK, NAME_OF].map(|name| symbols::hinted(name, "libtorch"));
-    let callback = |start, end, wanted: usize| {
-        let scopes = std::array::from_fn(|scope| scope == wanted);
+    let callback = |start, end, wanted: u8| {
+        let scopes = std::array::from_fn(|scope| scope == usize::from(wanted));
         Callback { start, end, sampling: 1.0, scopes, needs: [false; 6] }
     };
     // SAFETY: the mangled names fix the signatures, and `Callback` has the layout of torch's class.
@@ -80,7 +80,19 @@ fn register() -> Option<()> {
         add(callback(backward::start, None, BACKWARD_SCOPE));
         add(callback(marks::start, Some(marks::end), USER_SCOPE));
     }
+    crate::hooks::check_scopes();
     Some(())
+}
+
+/// The address of our callback for the start of an operator or of a node.
+#[inline]
+pub fn start_of(scope: u8) -> usize {
+    (if scope == OPERATOR_SCOPE {
+        operator::start as *const ()
+    } else {
+        backward::start as *const ()
+    })
+    .addr()
 }
 
 impl Call {

@@ -1,0 +1,50 @@
+//! Shows on a terminal that a long wait is work. A short one shows nothing.
+
+use std::io::{self, IsTerminal};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
+
+const PATIENCE: Duration = Duration::from_secs(1);
+const PERIOD: Duration = Duration::from_millis(100);
+
+/// For work of unknown length.
+pub fn waiting<T>(what: &'static str, work: impl FnOnce() -> T) -> T {
+    with_bar(what, None, |_| work())
+}
+
+/// `work` moves the bar on, towards `bytes`.
+pub fn with_bar<T>(
+    what: &'static str,
+    bytes: Option<u64>,
+    work: impl FnOnce(&ProgressBar) -> T,
+) -> T {
+    let bar = ProgressBar::with_draw_target(bytes, ProgressDrawTarget::hidden()).with_message(what);
+    if !io::stderr().is_terminal() {
+        return work(&bar);
+    }
+    let template = match bytes {
+        Some(_) => "{msg} [{bar:40}] {bytes} of {total_bytes}",
+        None => "{msg} {spinner} {elapsed}",
+    };
+    bar.set_style(
+        ProgressStyle::with_template(template).unwrap_or(ProgressStyle::default_spinner()),
+    );
+    let ((working, done), bar) = (mpsc::channel::<()>(), &bar);
+    std::thread::scope(|scope| {
+        _ = std::thread::Builder::new().spawn_scoped(scope, move || {
+            let goes_on = |wait| done.recv_timeout(wait) == Err(RecvTimeoutError::Timeout);
+            if goes_on(PATIENCE) {
+                bar.set_draw_target(ProgressDrawTarget::stderr());
+                bar.tick();
+                while goes_on(PERIOD) {
+                    bar.tick();
+                }
+                bar.finish_and_clear();
+            }
+        });
+        let _working = working;
+        work(bar)
+    })
+}

@@ -1,0 +1,32 @@
+//! A set of addresses that may hold more than it was given, and is small enough to stay in a cache.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+pub struct Filter<const WORDS: usize>([AtomicU64; WORDS]);
+
+impl<const WORDS: usize> Filter<WORDS> {
+    pub const fn new() -> Self {
+        Self([const { AtomicU64::new(0) }; WORDS])
+    }
+
+    /// Addresses with the same place are not told apart.
+    #[inline(always)]
+    pub fn place(&self, address: usize) -> usize {
+        address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - 6 - WORDS.ilog2())
+    }
+
+    #[inline(always)]
+    pub fn may_have(&self, address: usize) -> bool {
+        let place = self.place(address);
+        self.0.get(place / 64).is_some_and(|word| word.load(Relaxed) >> (place % 64) & 1 == 1)
+    }
+
+    pub fn set(&self, address: usize, is_in: bool) {
+        let place = self.place(address);
+        if let Some(word) = self.0.get(place / 64).filter(|_| self.may_have(address) != is_in) {
+            let bit = 1 << (place % 64);
+            _ = if is_in { word.fetch_or(bit, Relaxed) } else { word.fetch_and(!bit, Relaxed) };
+        }
+    }
+}
