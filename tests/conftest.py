@@ -1,9 +1,23 @@
+import os
+import signal
 import sys
 from contextlib import ExitStack
 from subprocess import PIPE, Popen
 
 import pytest
-from harness import MEMANALYZE, ROOT, SHIM, TESTS, built_once, compiled, environment, record, run
+from harness import (
+    MEMANALYZE,
+    ROOT,
+    SHIM,
+    TESTS,
+    built_once,
+    compiled,
+    environment,
+    record,
+    recorder_of,
+    run,
+)
+from puppet import Puppet
 
 
 def pytest_sessionstart():
@@ -55,3 +69,12 @@ def neighbour(cuda_client, standin):
             return shared
 
         yield start
+
+
+@pytest.fixture
+def puppet():
+    puppet = Puppet()
+    yield puppet
+    puppet.process.kill()
+    if recorder := recorder_of():
+        os.kill(recorder, signal.SIGCONT)

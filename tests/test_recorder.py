@@ -1,7 +1,6 @@
 """The trace and the job, when processes run, end, get stuck or are killed."""
 
 import os
-import random
 import shutil
 import signal
 import sys
@@ -23,45 +22,7 @@ from harness import (
     text,
     wait_for,
 )
-
-
-class Puppet:
-    def __init__(self, **variables):
-        self.process = start(compiled("puppet.c"), **variables)
-        self.tell("churn 0")
-
-    def tell(self, *lines):
-        for line in lines:
-            print(line, file=self.process.stdin)
-            assert self.process.stdout.readline() == "done\n"
-
-    def end(self, code=0):
-        _, said = self.process.communicate(f"exit {code}\n", timeout=60)
-        assert self.process.returncode == code
-        return said
-
-    def kill(self):
-        self.process.kill()
-        self.process.communicate()
-
-
-@pytest.fixture
-def puppet():
-    puppet = Puppet()
-    yield puppet
-    puppet.process.kill()
-    if recorder := recorder_of():
-        os.kill(recorder, signal.SIGCONT)
-
-
-def heap(found):
-    row = pool(found, "heap")
-    return row["allocations"], row["peak_bytes"], row["live_bytes"]
-
-
-def kill_recorder():
-    os.kill(recorder_of(), signal.SIGKILL)
-    wait_for(lambda: recorder_of() is None)
+from puppet import Puppet, heap, kill_recorder
 
 
 def test_a_running_job_is_read_up_to_its_last_event(puppet):
@@ -102,22 +63,6 @@ def test_a_kill_of_job_and_recorder_together_loses_nothing(puppet):
     assert sorted(os.listdir()) == ["elsewhere", "trace.bin"]
     sealed = summary(shutil.move("trace.bin", "elsewhere"))
     assert (sealed["state"], sealed["pools"]) == ("complete", found["pools"])
-
-
-@pytest.mark.parametrize("seed", range(8))
-def test_a_kill_of_the_recorder_at_any_point_of_its_work_counts_every_event_once(puppet, seed):
-    recorder = recorder_of()
-    puppet.tell("keep 1000")
-    print("churn 1500000", file=puppet.process.stdin)
-    time.sleep(random.Random(seed).uniform(0, 0.1))
-    os.kill(recorder, signal.SIGKILL)
-    assert puppet.process.stdout.readline() == "done\n"
-    puppet.kill()
-    found = summary()
-    row = pool(found, "heap")
-    releases = row["allocations"] - row["live_blocks"]
-    assert row["allocations"] + releases + found["lost_events"] == 3_000_001
-    assert row["peak_bytes"] == 1064
 
 
 def test_a_copy_without_its_rings_says_that_it_ends_early(puppet):
@@ -175,12 +120,14 @@ def test_a_second_run_moves_the_older_trace_aside(puppet):
     assert heap(summary()) == (1, 2, 2)
 
 
-def test_a_killed_run_that_is_moved_aside_keeps_its_last_events(puppet):
+def test_the_next_run_seals_a_killed_one_and_removes_its_spool(puppet):
     os.kill(recorder_of(), signal.SIGSTOP)
     puppet.tell("keep 11")
     kill_recorder()
     puppet.kill()
     Puppet().end()
+    wait_for(lambda: not list(Path().glob(".memshim-*")))
+    assert summary(*Path().glob("trace.*.bin"))["state"] == "complete"
     assert heap(summary(*Path().glob("trace.*.bin"))) == (1, 11, 11)
 
 

@@ -78,7 +78,10 @@ fn make_room(process: &'static Process, lane: &mut Lane<'static>, stamp: u64) ->
             control.wake_recorder();
         }
         if wrote != Wrote::Everything {
-            Thread::current().stamps.claim(&process.alone);
+            // On the shared lane, its events could not follow each other without stamps.
+            if Thread::current().place.has_seat() {
+                Thread::current().stamps.claim(&process.alone);
+            }
             // Here it costs nothing for each event, and comes oftener the more the heap is used.
             if let Some(heap) = process.heap_books.read_if_due() {
                 lane.write(stamp, Event::Note(Note::Heap(heap)));

@@ -38,7 +38,15 @@ fn write(
     found.is_some_and(
         #[inline(always)]
         |(event, timing)| {
-            let stamp = thread.stamps.quick(&process.clock, &process.alone, timing);
+            let stamp = match event {
+                _ if !thread.stamps.may_count_on(&process.alone, timing) => {
+                    thread.stamps.quick(&process.clock, &process.alone)
+                }
+                Event::Allocate { .. } | Event::Release { .. } => {
+                    return desk.lane.write_next(event);
+                }
+                _ => Some(thread.stamps.count_on()),
+            };
             stamp.is_some_and(
                 #[inline(always)]
                 |stamp| desk.lane.write(stamp, event),
@@ -122,12 +130,12 @@ fn is_plain_release(in_operator: bool) -> bool {
     !collector::is_running() && (in_operator || !Python::get().is_some_and(Python::is_finalizing))
 }
 
-/// For an event that an operator has, and that needs no context.
+/// For the return of an operator.
 #[inline(always)]
 pub fn in_operator(event: Event<'static>) -> bool {
     write(
         #[inline(always)]
-        |_, _, _| Some((event, Timing::Exact)),
+        |_, _, _| Some((event, Timing::Close)),
         false,
     )
 }

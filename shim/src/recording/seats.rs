@@ -56,6 +56,12 @@ pub struct Place {
     exiting: Cell<bool>,
 }
 
+impl Place {
+    pub fn has_seat(&self) -> bool {
+        self.seat.get().is_some()
+    }
+}
+
 pub struct Occupied {
     seat: &'static Seat,
     _turn: Option<MutexGuard<'static, ()>>,

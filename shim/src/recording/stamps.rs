@@ -48,23 +48,34 @@ impl Stamps {
 
     #[inline(always)]
     pub fn next(&self, clock: &Clock, alone: &Alone, timing: Timing) -> u64 {
-        self.quick(clock, alone, timing).unwrap_or_else(|| self.in_order(clock, alone))
+        if self.may_count_on(alone, timing) {
+            return self.count_on();
+        }
+        self.quick(clock, alone).unwrap_or_else(|| self.in_order(clock, alone))
     }
 
-    /// `None` if it would take a call.
+    /// Whether the next event can do with the time of the last.
     #[inline(always)]
-    pub fn quick(&self, clock: &Clock, Alone(alone): &Alone, timing: Timing) -> Option<u64> {
-        let mut stamp = self.last.get() + 1;
-        if alone.load(Relaxed) != self.token() {
-            stamp = stamp.max(clock.quick_stamp(true)?);
-            (alone.load(Relaxed) == 0).then_some(())?;
-        } else if timing == Timing::Close && self.close.get() < MOST_CLOSE {
-            self.close.set(self.close.get() + 1);
-        } else if timing != Timing::Any {
-            stamp = stamp.max(clock.quick_stamp(false)?);
-            self.close.set(0);
-        }
+    pub fn may_count_on(&self, Alone(alone): &Alone, timing: Timing) -> bool {
+        timing != Timing::Exact
+            && alone.load(Relaxed) == self.token()
+            && (timing == Timing::Any || self.close.replace(self.close.get() + 1) < MOST_CLOSE)
+    }
+
+    #[inline(always)]
+    pub fn count_on(&self) -> u64 {
+        self.last.set(self.last.get() + 1);
+        self.last.get()
+    }
+
+    /// Reads the clock. `None` if that would take a call.
+    #[inline(always)]
+    pub fn quick(&self, clock: &Clock, Alone(alone): &Alone) -> Option<u64> {
+        let is_alone = alone.load(Relaxed) == self.token();
+        let stamp = clock.quick_stamp(!is_alone)?.max(self.last.get() + 1);
+        (is_alone || alone.load(Relaxed) == 0).then_some(())?;
         self.last.set(stamp);
+        self.close.set(0);
         Some(stamp)
     }
 

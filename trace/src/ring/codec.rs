@@ -1,6 +1,7 @@
 //! Events as words. The first word is the stamp above a one-byte tag.
 //!
-//! The two events of the heap are nine in ten, so they have short forms of their own.
+//! The two events of the heap are nine in ten, so they have short forms of their own. One that
+//! follows its thread's last event at once has a shorter one still, with its address for a stamp.
 
 use crate::context::{ContextId, MAX_NAME_BYTES};
 use crate::event::{Event, ThreadToken};
@@ -29,14 +30,34 @@ const SCRIPT_END: u8 = 18;
 const COLLECTED: u8 = 19;
 const HELD: u8 = 20;
 
+const NEXT_ALLOCATE: u8 = 21;
+const NEXT_RELEASE: u8 = 22;
+
 const MAX_NOTE_BYTES: usize = 256;
 
 /// In place of a tensor's rank.
 const NO_SHAPE: u32 = u32::MAX;
 
+/// `None` if the event belongs right behind the one before it in its chunk.
 #[inline]
-pub fn stamp_of(first_word: u64) -> u64 {
-    first_word >> 8
+pub fn stamp_of(first_word: u64) -> Option<u64> {
+    ((first_word as u8) < NEXT_ALLOCATE).then_some(first_word >> 8)
+}
+
+/// As [`encode`], without a stamp. `None` if the event has no such form.
+#[inline(always)]
+pub fn encode_next<R>(event: Event<'_>, put: impl FnOnce(&[u64]) -> R) -> Option<R> {
+    match event {
+        Event::Allocate { pool: Pool::HEAP, address, size, context }
+            if (address >> 56 | size >> 32) == 0 =>
+        {
+            Some(put(&[address << 8 | u64::from(NEXT_ALLOCATE), pair(size as u32, context.0)]))
+        }
+        Event::Release { kind: PoolKind::Heap, address } if address >> 56 == 0 => {
+            Some(put(&[address << 8 | u64::from(NEXT_RELEASE)]))
+        }
+        _ => None,
+    }
 }
 
 #[inline]
@@ -148,23 +169,25 @@ fn put_bytes<R>(head: u64, bytes: &[u8], put: impl FnOnce(&[u64]) -> R) -> R {
 #[inline(always)]
 pub fn decode(words: &[u64], mut take: impl FnMut(Event<'_>)) -> Option<usize> {
     let (head, body) = words.split_first()?;
-    match (*head as u8, body) {
-        (HEAP_ALLOCATE, &[address, packed, ..]) => {
-            let (size, context) = halves(packed);
-            let (size, context) = (u64::from(size), ContextId(context));
-            take(Event::Allocate { pool: Pool::HEAP, address, size, context });
-            Some(3)
-        }
-        (HEAP_RELEASE, &[address, ..]) => {
-            take(Event::Release { kind: PoolKind::Heap, address });
-            Some(2)
-        }
+    let (address, packed, length) = match (*head as u8, body) {
+        (NEXT_ALLOCATE, &[packed, ..]) => (head >> 8, Some(packed), 2),
+        (NEXT_RELEASE, _) => (head >> 8, None, 1),
+        (HEAP_ALLOCATE, &[address, packed, ..]) => (address, Some(packed), 3),
+        (HEAP_RELEASE, &[address, ..]) => (address, None, 2),
         (tag, body) => {
             let (event, length) = decode_rare(tag, body)?;
             take(event);
-            Some(length)
+            return Some(length);
         }
+    };
+    match packed.map(halves) {
+        Some((size, context)) => {
+            let (size, context) = (u64::from(size), ContextId(context));
+            take(Event::Allocate { pool: Pool::HEAP, address, size, context });
+        }
+        None => take(Event::Release { kind: PoolKind::Heap, address }),
     }
+    Some(length)
 }
 
 fn decode_rare(tag: u8, body: &[u64]) -> Option<(Event<'_>, usize)> {
@@ -290,7 +313,11 @@ mod tests {
         let contexts = labels.map(|label| Event::Context(Context { parent: context, label }));
         for event in events.into_iter().chain(contexts) {
             let words = words(event);
-            assert_eq!(stamp_of(words[0]), 77);
+            assert_eq!(stamp_of(words[0]), Some(77));
+            if let Some(next) = encode_next(event, <[u64]>::to_vec) {
+                assert_eq!(stamp_of(next[0]), None);
+                assert_eq!(decode(&next, |read| assert_eq!(read, event)), Some(next.len()));
+            }
             assert_eq!(decode(&words, |read| assert_eq!(read, event)), Some(words.len()));
             assert_eq!(decode(&words[..words.len() - 1], |_| ()), None, "{event:?} cut short");
         }

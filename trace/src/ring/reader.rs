@@ -97,18 +97,22 @@ impl Harvest {
             run.left.start = run.left.end - unread.min(run.left.len());
             unread > 0
         });
-        let next_stamp = |run: &Run| words[run.left.clone()].first().map(|w| codec::stamp_of(*w));
+        // One with no stamp follows an event that an earlier merge has taken.
+        let next_stamp =
+            |run: &Run| Some(codec::stamp_of(*words[run.left.clone()].first()?).unwrap_or(0));
         let mut heads: BinaryHeap<_> = (self.runs.iter().enumerate())
             .filter_map(|(index, run)| Some(Reverse((next_stamp(run)?, index))))
             .collect();
 
         let mut garbled = 0;
-        while let Some(Reverse((_, index))) = heads.pop().filter(|head| head.0.0 <= horizon) {
+        while let Some(Reverse((mut stamp, index))) = heads.pop().filter(|head| head.0.0 <= horizon)
+        {
             // Stay in this run until another has an earlier event: mostly that is to its end.
             let until = heads.peek().map_or(horizon, |head| head.0.0.min(horizon));
             let run = &mut self.runs[index];
             let mut left = &words[run.left.clone()];
-            while let Some(stamp) = left.first().map(|word| codec::stamp_of(*word)) {
+            while let Some(word) = left.first() {
+                stamp = codec::stamp_of(*word).unwrap_or(stamp);
                 if stamp > until {
                     heads.push(Reverse((stamp, index)));
                     break;
@@ -136,7 +140,7 @@ impl Harvest {
     /// The latest stamp at which [`Self::merge`] stopped short of a chunk's end.
     pub fn held_back(&self) -> Option<u64> {
         let heads = self.runs.iter().filter_map(|run| self.words[run.left.clone()].first());
-        heads.map(|word| codec::stamp_of(*word)).max()
+        heads.filter_map(|word| codec::stamp_of(*word)).max()
     }
 }
 

@@ -1,5 +1,6 @@
 //! The job's side of the ring.
 
+use std::arch::x86_64::{_MM_HINT_NTA, _mm_prefetch};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -38,22 +39,39 @@ impl<'a, W: Word> Lane<'a, W> {
             stamp,
             event,
             #[inline(always)]
-            |words| {
-                let (Some(state), Some((slots, rest))) =
-                    (self.state, self.room.split_at_checked(words.len()))
-                else {
-                    return false;
-                };
-                for (slot, word) in slots.iter().zip(words) {
-                    slot.store(*word, Relaxed);
-                }
-                self.room = rest;
-                self.published += words.len() as u64;
-                // Pairs with the reader's first load of the state.
-                state.store(self.published, Release);
-                true
-            },
+            |words| self.publish(words),
         )
+    }
+
+    /// As [`Self::write`], for an event that no other thread's can come between and the lane's last.
+    /// It is also false for an event that needs a stamp.
+    #[inline(always)]
+    pub fn write_next(&mut self, event: Event<'_>) -> bool {
+        codec::encode_next(
+            event,
+            #[inline(always)]
+            |words| self.publish(words),
+        ) == Some(true)
+    }
+
+    #[inline(always)]
+    fn publish(&mut self, words: &[u64]) -> bool {
+        let (Some(state), Some((slots, rest))) =
+            (self.state, self.room.split_at_checked(words.len()))
+        else {
+            return false;
+        };
+        for (slot, word) in slots.iter().zip(words) {
+            slot.store(*word, Relaxed);
+        }
+        self.room = rest;
+        // The job never reads these lines again, and they should not push its own out of the cache.
+        // SAFETY: every x86-64 processor has the instruction, and it takes any address.
+        unsafe { _mm_prefetch::<_MM_HINT_NTA>(rest.as_ptr().cast::<i8>().wrapping_add(192)) };
+        self.published += words.len() as u64;
+        // Pairs with the reader's first load of the state.
+        state.store(self.published, Release);
+        true
     }
 
     /// Seals this lane's chunk and claims a free one.

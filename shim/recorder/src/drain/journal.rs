@@ -10,6 +10,7 @@
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, BufReader, BufWriter, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use memshim_trace::file::frames;
@@ -52,7 +53,9 @@ pub struct Journal {
 
 impl Journal {
     pub fn create(path: PathBuf) -> io::Result<Self> {
-        let file = BufWriter::with_capacity(1 << 18, File::create(&path)?);
+        let file =
+            File::options().write(true).create(true).truncate(true).mode(0o600).open(&path)?;
+        let file = BufWriter::with_capacity(1 << 18, file);
         Ok(Self { path, file, buffer: Vec::new(), bytes: 0, changes: 0 })
     }
 
