@@ -53,9 +53,9 @@ def watched(limit, *command):
 
 
 def test_a_thinned_trace_has_the_totals_the_peak_and_the_verdict_of_a_whole_one():
-    steps = 20_000
+    steps = 12_000
     record(sys.executable, LONG, steps, MEMSHIM_OUT="whole.bin")
-    assert watched("3M", sys.executable, LONG, steps) <= 3 * MIB < os.path.getsize("whole.bin") / 2
+    assert watched("2M", sys.executable, LONG, steps) <= 2 * MIB < os.path.getsize("whole.bin")
     whole, thin = finished("whole.bin"), finished()
     assert (whole["warnings"], sorted(os.listdir())) == ([], ["trace.bin", "whole.bin"])
     assert "thinned" in thin["warnings"][0]

@@ -4,14 +4,17 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::{Args, Parser, Subcommand};
+use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
 use memshim_trace::pool::PoolKind;
 
+use crate::findings::gate::Budget;
+use crate::findings::stacks::Moment;
 use crate::findings::tensors::alive::When;
 
 /// Explains a job's memory: what leaks, what made the peak and what was alive at the end.
 #[derive(Parser)]
 #[command(
+    name = "memanalyze",
     version,
     args_conflicts_with_subcommands = true,
     subcommand_negates_reqs = true,
@@ -20,7 +23,8 @@ use crate::findings::tensors::alive::When;
         memanalyze run -- python train.py\n  \
         memanalyze trace.bin --top 20 --svg charts\n  \
         memanalyze trace.bin --site 1\n  \
-        memanalyze live trace.bin --at step:3"
+        memanalyze live trace.bin --at step:3\n  \
+        memanalyze report trace.bin -o report"
 )]
 pub struct Cli {
     /// What libmemshim.so wrote: one file, or one for each host. The job may be running,
@@ -82,6 +86,28 @@ pub enum Command {
         #[command(flatten)]
         table: Table,
     },
+    /// Write a page to explore and to share, the same as Markdown, and all charts
+    Report {
+        trace: PathBuf,
+        /// The folder for index.html, report.md and the charts
+        #[arg(short, long, value_name = "DIR", default_value = "report")]
+        output: PathBuf,
+        #[command(flatten)]
+        only: Only,
+    },
+    /// Convert a trace for Perfetto, pprof, PyTorch's viewer, TensorBoard and others
+    Export(Export),
+    /// Show what has changed between two runs, by pool and by site
+    Diff {
+        old: PathBuf,
+        new: PathBuf,
+        #[command(flatten)]
+        table: Table,
+    },
+    /// Exit with 1 unless a run keeps its budget and has no leak
+    Check(Check),
+    /// Follow a running job in the terminal; q quits
+    Watch { trace: PathBuf },
     /// Say what can be recorded with this Python, torch and driver
     Doctor {
         /// The Python to try [default: python, or python3]
@@ -90,6 +116,95 @@ pub enum Command {
     },
     /// Move a killed run's last events into its trace, so that the file can be copied alone
     Seal { trace: PathBuf },
+    /// Print the completions for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+/// What follows `memanalyze` in the example of each command.
+const EXAMPLES: [(&str, &str); 15] = [
+    ("run", "-o job.bin -- python train.py --epochs 3"),
+    ("live", "trace.bin --at step:3"),
+    ("ops", "trace.bin --step 2"),
+    ("modules", "trace.bin --depth 2"),
+    ("steps", "trace.bin --pool heap"),
+    ("procs", "trace.bin --svg charts"),
+    ("gpus", "trace.bin --json"),
+    ("report", "trace.bin -o report"),
+    ("export", "trace.bin --format pprof -o memory.pb.gz"),
+    ("diff", "before.bin after.bin --svg charts"),
+    ("check", "trace.bin --max-peak cuda-tensors=20GiB --no-leaks"),
+    ("watch", "trace.bin"),
+    ("doctor", "--python .venv/bin/python"),
+    ("seal", "trace.bin"),
+    ("completions", "bash > ~/.local/share/bash-completion/completions/memanalyze"),
+];
+
+/// With an example in each command's help.
+pub fn command() -> clap::Command {
+    EXAMPLES.into_iter().fold(<Cli as clap::CommandFactory>::command(), |all, (name, rest)| {
+        all.mut_subcommand(name, |one| {
+            one.after_help(format!("Example:\n  memanalyze {name} {rest}"))
+        })
+    })
+}
+
+#[derive(Args)]
+pub struct Only {
+    /// Take only this pool
+    #[arg(long, value_parser = pool_parser())]
+    pub pool: Option<PoolKind>,
+    /// Take only this process
+    #[arg(long)]
+    pub pid: Option<u32>,
+}
+
+#[derive(Args)]
+pub struct Export {
+    pub trace: PathBuf,
+    #[arg(long)]
+    pub format: Format,
+    /// The file to write, or - for standard output. For tensorboard, a folder
+    #[arg(short, long, value_name = "PATH")]
+    pub output: PathBuf,
+    /// The moment that folded stacks show
+    #[arg(long, value_name = "WHEN", default_value = "peak")]
+    pub at: Moment,
+    #[command(flatten)]
+    pub only: Only,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Format {
+    /// Counters, steps and findings, for ui.perfetto.dev
+    Perfetto,
+    /// Stacks at the peak and at the end
+    Pprof,
+    /// Each tensor's birth and death, for pytorch.org/memory_viz
+    TorchSnapshot,
+    /// Scalars by step
+    Tensorboard,
+    /// Stacks for a flame graph
+    Folded,
+    /// Leaks, and sites at the peak and at the end
+    Csv,
+}
+
+#[derive(Args)]
+#[command(group = ArgGroup::new("gates").required(true).multiple(true))]
+pub struct Check {
+    pub trace: PathBuf,
+    /// The most that any process may have in a pool, on any one device; or in rss. May be repeated
+    #[arg(long, value_name = "POOL=SIZE", value_parser = budget, group = "gates")]
+    pub max_peak: Vec<Budget>,
+    /// Fail on a leak, and on a run that is too short to tell
+    #[arg(long, group = "gates")]
+    pub no_leaks: bool,
+    /// Check only this process
+    #[arg(long)]
+    pub pid: Option<u32>,
+    /// Print JSON in place of text
+    #[arg(long)]
+    pub json: bool,
 }
 
 #[derive(Args)]
@@ -140,6 +255,24 @@ fn pool_parser() -> impl TypedValueParser<Value = PoolKind> {
     PossibleValuesParser::new(PoolKind::ALL.map(PoolKind::name)).try_map(|name| {
         PoolKind::ALL.into_iter().find(|kind| kind.name() == name).ok_or("no such pool")
     })
+}
+
+fn budget(text: &str) -> Result<Budget, String> {
+    let (pool, size) = text.split_once('=').ok_or("give a pool and a size, as in heap=2GiB")?;
+    let bytes = memshim_trace::size::parse(size).ok_or("give a size such as 512M or 2GiB")?;
+    let (name, device) =
+        pool.split_once(':').map_or((pool, None), |(name, device)| (name, Some(device)));
+    let kind = PoolKind::ALL.into_iter().find(|kind| kind.name() == name);
+    if kind.is_none() && name != "rss" {
+        return Err(format!(
+            "give rss, or one of {}",
+            PoolKind::ALL.map(PoolKind::name).join(", ")
+        ));
+    }
+    let device = device.map(|device| device.parse().ok().filter(|_| name.starts_with("cuda-")));
+    let device =
+        device.map(|device| device.ok_or("only a GPU's pool takes a number, as in cuda-tensors:1"));
+    Ok(Budget { kind, device: device.transpose()?, bytes })
 }
 
 fn moment(text: &str) -> Result<When, &'static str> {

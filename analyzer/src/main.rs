@@ -5,42 +5,57 @@
 mod cli;
 mod commands;
 mod findings;
+#[cfg(test)]
+mod fuzz;
 mod render;
 
 use std::process::ExitCode;
 
-use clap::Parser;
-
+use clap::FromArgMatches;
 use cli::{Cli, Command};
 use commands::tensors::{Question, answer};
+
+const CHECK_FAILED: u8 = 1;
 
 /// Bad usage or unreadable input.
 const TROUBLE: u8 = 2;
 
 fn main() -> ExitCode {
-    let cli = Cli::parse();
-    let outcome = match cli.command {
-        Some(Command::Run(run)) => commands::run::run(&run),
-        Some(Command::Live { trace, at, table }) => {
-            answer(&trace, &Question::Live(at), &table).map(|()| 0)
-        }
-        Some(Command::Ops { trace, step, table }) => {
-            answer(&trace, &Question::Operators { step }, &table).map(|()| 0)
-        }
-        Some(Command::Modules { trace, depth, table }) => {
-            answer(&trace, &Question::Modules { depth }, &table).map(|()| 0)
-        }
-        Some(Command::Steps { trace, table }) => {
-            answer(&trace, &Question::Steps, &table).map(|()| 0)
-        }
-        Some(Command::Procs { trace, table }) => commands::procs::procs(&trace, &table).map(|()| 0),
-        Some(Command::Gpus { trace, table }) => commands::gpus::gpus(&trace, &table).map(|()| 0),
-        Some(Command::Doctor { python }) => commands::doctor::doctor(python.as_deref()).map(|()| 0),
-        Some(Command::Seal { trace }) => commands::seal::seal(&trace).map(|()| 0),
-        None => commands::summary::summarize(&cli.traces, &cli.view).map(|()| 0),
-    };
-    ExitCode::from(outcome.unwrap_or_else(|error| {
+    let cli =
+        Cli::from_arg_matches(&cli::command().get_matches()).unwrap_or_else(|error| error.exit());
+    ExitCode::from(dispatch(cli).unwrap_or_else(|error| {
         commands::complain(&error);
         TROUBLE
     }))
+}
+
+/// Returns the exit code.
+fn dispatch(cli: Cli) -> anyhow::Result<u8> {
+    let Some(command) = cli.command else {
+        return commands::summary::summarize(&cli.traces, &cli.view).map(|()| 0);
+    };
+    let done = match command {
+        Command::Run(run) => return commands::run::run(&run),
+        Command::Check(check) => {
+            return Ok(if commands::check::check(&check)? { 0 } else { CHECK_FAILED });
+        }
+        Command::Live { trace, at, table } => answer(&trace, &Question::Live(at), &table),
+        Command::Ops { trace, step, table } => {
+            answer(&trace, &Question::Operators { step }, &table)
+        }
+        Command::Modules { trace, depth, table } => {
+            answer(&trace, &Question::Modules { depth }, &table)
+        }
+        Command::Steps { trace, table } => answer(&trace, &Question::Steps, &table),
+        Command::Procs { trace, table } => commands::procs::procs(&trace, &table),
+        Command::Gpus { trace, table } => commands::gpus::gpus(&trace, &table),
+        Command::Report { trace, output, only } => commands::report::report(&trace, &output, &only),
+        Command::Export(export) => commands::export::export(&export),
+        Command::Diff { old, new, table } => commands::diff::diff([&old, &new], &table),
+        Command::Watch { trace } => commands::watch::watch(&trace),
+        Command::Doctor { python } => commands::doctor::doctor(python.as_deref()),
+        Command::Seal { trace } => commands::seal::seal(&trace),
+        Command::Completions { shell } => commands::completions(shell),
+    };
+    done.map(|()| 0)
 }

@@ -1,13 +1,18 @@
 //! What each command does. Only these print.
 
+pub mod check;
+pub mod diff;
 pub mod doctor;
+pub mod export;
 pub mod gpus;
 pub mod procs;
 mod progress;
+pub mod report;
 pub mod run;
 pub mod seal;
 pub mod summary;
 pub mod tensors;
+pub mod watch;
 
 use std::io::{self, IsTerminal, Write};
 use std::path::Path;
@@ -20,9 +25,19 @@ pub fn complain(error: &anyhow::Error) {
     _ = writeln!(io::stderr(), "memanalyze: {error:#}");
 }
 
-/// A reader that has seen enough, as `head` has, is no error.
+pub fn completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut crate::cli::command(), "memanalyze", &mut script);
+    print_bytes(&script)
+}
+
 fn print(text: &str) -> anyhow::Result<()> {
-    match io::stdout().lock().write_all(text.as_bytes()) {
+    print_bytes(text.as_bytes())
+}
+
+/// A reader that has seen enough, as `head` has, is no error.
+fn print_bytes(bytes: &[u8]) -> anyhow::Result<()> {
+    match io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         other => other.context("cannot write to standard output"),
     }
@@ -55,7 +70,7 @@ fn write_charts(folder: &Path, charts: &[(&str, String)]) -> anyhow::Result<()> 
         charts.iter().try_for_each(|(name, svg)| std::fs::write(folder.join(name), svg))
     });
     written.map_err(|error| {
-        anyhow!("cannot write charts into {folder:?}: {error}\nhelp: give --svg a folder that can be written")
+        anyhow!("cannot write into {folder:?}: {error}\nhelp: give a folder that can be written")
     })?;
     let names: Vec<_> = charts.iter().map(|(name, _)| *name).collect();
     _ = writeln!(io::stderr(), "memanalyze: wrote {} into {folder:?}", names.join(", "));

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use anyhow::{anyhow, bail};
 
 use crate::cli::View;
-use crate::findings::{Question, Summary};
+use crate::findings::dossier::Dossier;
+use crate::findings::{Question, Summary, Symbols};
 use crate::render::{self, svg::Charts};
 
 const DEFAULT_ROWS: usize = 10;
@@ -50,7 +51,9 @@ pub fn summarize(paths: &[PathBuf], view: &View) -> anyhow::Result<()> {
     };
     super::print(&text)?;
     let Some(folder) = &table.svg else { return Ok(()) };
-    let charts = super::waiting("drawing", || Charts::all(&trace, summary, table.pool, rows))?;
+    let charts = super::waiting("drawing", || {
+        Charts::all(&Dossier::of(&trace, summary, &Symbols::of(&trace), question), rows)
+    })?;
     if charts.files.is_empty() {
         bail!(
             "there is nothing to chart: no allocation was recorded\nhelp: check --pool and --pid, if given"

@@ -9,7 +9,7 @@ use crate::cli::Table;
 use crate::findings::tensors::alive::{Alive, OutOfRange, When};
 use crate::findings::tensors::step::Step;
 use crate::findings::tensors::{Subject, modules, operators, step, steps};
-use crate::findings::{Caveat, Symbols, Warnings};
+use crate::findings::{Symbols, Warnings};
 use crate::render::json::tensors as json;
 use crate::render::svg::{self, Charts};
 use crate::render::text::Sheet;
@@ -41,9 +41,7 @@ pub fn answer(path: &Path, question: &Question, table: &Table) -> anyhow::Result
     let subject = subject
         .ok_or_else(|| anyhow!("{path:?} has no process\nhelp: it was cut short; record again"))?;
     if matches!(question, Question::Operators { step: None } | Question::Modules { .. }) {
-        warnings
-            .caveats
-            .extend(subject.share_played().map(|share| Caveat::PartPlayed((share * 1e4) as u32)));
+        warnings.caveats.extend(subject.caveat());
     }
     let sheet = Sheet { subject: &subject, warnings: &warnings, colour: super::wants_colour() };
     let print = |rows: &dyn Fn() -> Vec<Value>, text: &dyn Fn() -> String| {
@@ -69,11 +67,13 @@ pub fn answer(path: &Path, question: &Question, table: &Table) -> anyhow::Result
     };
 
     let mut charts = Charts::new(subject.command(), &warnings, table.svg.is_some());
+    let chart_of = |number| table.svg.as_ref().and_then(|_| Step::of(&subject, number));
     match *question {
         Question::Live(when) => {
             let pools = subject.pools().into_iter().filter(|pool| pool.kind.holds_tensors());
-            let pools: Result<Vec<_>, _> =
-                pools.map(|pool| Alive::of(&subject.sites, pool, when)).collect();
+            let pools: Result<Vec<_>, _> = super::waiting("replaying", || {
+                pools.map(|pool| Alive::of(&subject.sites, pool, when)).collect()
+            });
             let pools = pools.map_err(|range| match when {
                 When::Step(number) => out_of_range("step", number, range),
                 When::Operator(number) => out_of_range("operator", number, range),
@@ -83,21 +83,21 @@ pub fn answer(path: &Path, question: &Question, table: &Table) -> anyhow::Result
             charts.alive(pools.first(), rows)?;
         }
         Question::Operators { step: None } => {
-            let all = operators::of(&subject);
+            let all = super::waiting("replaying", || operators::of(&subject));
             print(&|| json::operators(&subject, &all, top), &|| {
                 sheet.operators(&all, table.top.unwrap_or(DEFAULT_ROWS / 2))
             })?;
             charts.operators(&all, rows.min(svg::MOST_BARS))?;
         }
         Question::Operators { step: Some(number) } => {
-            let mut calls = step::calls(&subject, number)
+            let mut calls = super::waiting("replaying", || step::calls(&subject, number))
                 .map_err(|range| out_of_range("step", number, range))?;
             calls.truncate(top);
             print(&|| json::calls(&subject, &calls), &|| sheet.calls(number, &calls))?;
-            charts.step(|| Step::of(&subject, Some(number)))?;
+            charts.step(chart_of(Some(number)).as_ref())?;
         }
         Question::Modules { depth } => {
-            let all = modules::of(&subject);
+            let all = super::waiting("replaying", || modules::of(&subject));
             let fitting = || modules::depth_for(&all, table.top.unwrap_or(MOST_MODULES));
             let depth = depth.unwrap_or_else(|| if table.json { usize::MAX } else { fitting() });
             let shown: Vec<_> =
@@ -108,9 +108,9 @@ pub fn answer(path: &Path, question: &Question, table: &Table) -> anyhow::Result
             charts.modules(&all, depth)?;
         }
         Question::Steps => {
-            let pools = steps::of(&subject);
+            let pools = super::waiting("replaying", || steps::of(&subject));
             print(&|| json::steps(&subject, &pools, top), &|| sheet.steps(&pools, rows))?;
-            charts.step(|| Step::of(&subject, None))?;
+            charts.step(chart_of(None).as_ref())?;
         }
     }
     table.svg.as_ref().map_or(Ok(()), |folder| super::write_charts(folder, &charts.files))

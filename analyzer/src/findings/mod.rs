@@ -4,15 +4,22 @@ mod caveats;
 mod checkup;
 mod contents;
 mod cycles;
+pub mod diff;
+pub mod dossier;
+pub mod flame;
+pub mod gate;
 pub mod gpus;
+pub mod growing;
 mod leaks;
 mod numbering;
 mod out_of_memory;
 mod pools;
 pub mod resident;
 mod sites;
+pub mod stacks;
 mod symbols;
 pub mod tensors;
+pub mod timeline;
 mod work;
 
 use std::collections::HashMap;
@@ -29,7 +36,7 @@ use memshim_trace::record::How;
 use memshim_trace::steps::Signal;
 pub use numbering::SiteDetail;
 pub use out_of_memory::{Cause, OutOfMemory, Outcome, Retries};
-pub use pools::{PoolSummary, sampling_error};
+pub use pools::{PoolSummary, Span, sampling_error};
 use resident::books::Books;
 use resident::copies::Copies;
 use resident::fragmentation::Fragmentation;
@@ -42,7 +49,7 @@ pub use work::Phase;
 /// A process that never had this much is not worth a line of text.
 const MINOR_BYTES: u64 = 4 << 20;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Question {
     pub pid: Option<u32>,
     pub pool: Option<PoolKind>,
@@ -73,18 +80,22 @@ pub struct Summary {
     pub out_of_memory: Vec<OutOfMemory>,
     pub retries: Vec<Retries>,
     pub gpus: Vec<gpus::GpuBooks>,
+    numbers: HashMap<Option<(String, u32)>, usize>,
 }
 
 pub struct Process {
     pub pid: u32,
     /// `None` if the parent is not in the trace.
     pub parent: Option<u32>,
+    pub started_ns: u64,
     /// After its last exec.
     pub command: Vec<String>,
     pub ending: Option<How>,
     /// Whether "live" is at the end of a Python script, and not at the last event.
     pub script_ended: bool,
     pub peak_rss_bytes: Option<u64>,
+    /// Samples of it, each with its time.
+    pub rss: Vec<(u64, u64)>,
     pub books: Option<Books>,
     pub steps: Option<(Signal, u64)>,
     pub judged: Judged,
@@ -114,6 +125,7 @@ impl Summary {
             out_of_memory: Vec::new(),
             retries: Vec::new(),
             gpus: gpus::of(trace, question.pid),
+            numbers: HashMap::new(),
         };
         for programs in tree
             .iter()
@@ -260,11 +272,17 @@ impl Process {
         Self {
             pid: first.identity.pid,
             parent: Some(first.identity.parent_pid).filter(is_traced),
+            started_ns: first.identity.started_ns,
             command: command_of(last),
             ending: last.ending.map(|ending| ending.how),
             script_ended: last.script_end_ns.is_some(),
             peak_rss_bytes: last.ending.and_then(|ending| ending.peak_rss_bytes),
             steps: best_steps(programs.iter().filter_map(|sites| sites.program.steps())),
+            rss: programs
+                .iter()
+                .flat_map(|sites| &sites.program.samples)
+                .map(|sample| (sample.at_ns, sample.rss_bytes))
+                .collect(),
             books: resident::books::of(last),
             judged,
             pools,

@@ -24,9 +24,12 @@ pub struct Share {
     pub live: Amount,
 }
 
+fn key(place: &Place) -> Option<(String, u32)> {
+    place.line().map(|(file, line)| (file.to_owned(), line))
+}
+
 impl Summary {
     pub(super) fn number_sites(&mut self) {
-        let key = |place: &Place| place.line().map(|(file, line)| (file.to_owned(), line));
         let telling = self.main_process().map(|main| main.telling_pools()).unwrap_or_default();
         let first_shown =
             (telling.iter().map(|pool| &pool.peak)).chain(telling.iter().map(|pool| &pool.live));
@@ -57,6 +60,12 @@ impl Summary {
         {
             place.number = number_of(place);
         }
+        self.numbers = numbers;
+    }
+
+    /// 0 for a site that the summary does not have.
+    pub fn number_of(&self, place: &Place) -> usize {
+        self.numbers.get(&key(place)).copied().unwrap_or(0)
     }
 
     pub fn site(&self, number: usize) -> Option<SiteDetail<'_>> {

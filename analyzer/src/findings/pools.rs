@@ -40,6 +40,28 @@ pub struct Span {
     pub low_bytes: u64,
     pub high_bytes: u64,
     pub end_bytes: u64,
+    /// Those that have ended by its end.
+    pub steps: u64,
+}
+
+impl PoolSummary {
+    /// Its highest level in each of `count` equal stretches of time.
+    pub fn over_time(&self, count: usize) -> Vec<u64> {
+        let Some((first, last)) = self.timeline.first().zip(self.timeline.last()) else {
+            return Vec::new();
+        };
+        let width_ns = last.end_ns.saturating_sub(first.start_ns) / count as u64 + 1;
+        let (mut spans, mut level) = (self.timeline.iter().peekable(), 0);
+        let highest = |index: u64| {
+            let (mut high, end_ns) =
+                (level, first.start_ns.saturating_add(index.saturating_mul(width_ns)));
+            while let Some(span) = spans.next_if(|span| span.end_ns <= end_ns) {
+                (high, level) = (high.max(span.high_bytes), span.end_bytes);
+            }
+            high
+        };
+        (1..=count as u64).map(highest).collect()
+    }
 }
 
 /// Whether `program`'s figures for `pool` are less than exact.
@@ -127,24 +149,30 @@ fn summarize(programs: &[Sites<'_>], pool: Pool, fold_imports: bool) -> Option<P
     })
 }
 
-fn timeline(program: &Program, pool: Pool) -> impl Iterator<Item = Span> {
+pub(super) fn timeline(program: &Program, pool: Pool) -> impl Iterator<Item = Span> {
     let at = program.identity.started_ns;
-    let empty = Span { start_ns: at, end_ns: at, low_bytes: 0, high_bytes: 0, end_bytes: 0 };
-    let spans = program.history.points().iter().scan(0, move |live_bytes, point| {
-        let (low_bytes, high_bytes) = match point.pools.iter().find(|change| change.pool == pool) {
-            Some(change) => {
-                *live_bytes = change.live.bytes;
-                (change.low_bytes, change.high_bytes)
-            }
-            None => (*live_bytes, *live_bytes),
-        };
-        Some(Span {
-            start_ns: point.start_ns,
-            end_ns: point.end_ns,
-            low_bytes,
-            high_bytes,
-            end_bytes: *live_bytes,
-        })
-    });
+    let empty =
+        Span { start_ns: at, end_ns: at, low_bytes: 0, high_bytes: 0, end_bytes: 0, steps: 0 };
+    let spans =
+        program.history.points().iter().scan((0, 0u64), move |(live_bytes, steps), point| {
+            let signal = program.ticks.best().filter(|_| !point.teardown);
+            *steps = steps.saturating_add(signal.map_or(0, |signal| point.ticks(signal)));
+            let (low_bytes, high_bytes) =
+                match point.pools.iter().find(|change| change.pool == pool) {
+                    Some(change) => {
+                        *live_bytes = change.live.bytes;
+                        (change.low_bytes, change.high_bytes)
+                    }
+                    None => (*live_bytes, *live_bytes),
+                };
+            Some(Span {
+                start_ns: point.start_ns,
+                end_ns: point.end_ns,
+                low_bytes,
+                high_bytes,
+                end_bytes: *live_bytes,
+                steps: *steps,
+            })
+        });
     std::iter::once(empty).chain(spans)
 }

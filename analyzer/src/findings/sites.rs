@@ -28,6 +28,8 @@ pub struct Frame {
     pub qualified_name: String,
     /// The line's text when the job ran, for the user's own code.
     pub source: Option<String>,
+    /// It is of neither the standard library nor an installed package.
+    pub is_users: bool,
     /// The library and the address in it. Where the line is not known, it is 0 and the file is the library.
     pub native: Option<(String, u32)>,
 }
@@ -62,7 +64,7 @@ impl Place {
 #[derive(Clone, Copy, Default)]
 pub struct Origin {
     frame: Option<Label>,
-    is_users: bool,
+    pub is_users: bool,
     /// Only a sample of such blocks has these native frames, so they count under no site.
     pub is_sampled: bool,
     /// The file of the outermost frame.
@@ -197,6 +199,8 @@ impl<'a> Sites<'a> {
                 function: text_of(name(function.name)),
                 qualified_name: text_of(name(function.qualified_name)),
                 source: self.program.source(function.file, line).map(str::to_owned),
+                is_users: is_user_file(name(function.file))
+                    || matches!(name(function.file), b"<string>" | b"<stdin>"),
                 native: None,
             }),
             Label::Native { library, build_id, offset } => {

@@ -54,7 +54,15 @@ impl Symbols {
         let function =
             symbol.map_or_else(|| format!("{offset:#x}"), |symbol| symbol.name.into_owned());
         let native = Some((text_of(library), offset));
-        Frame { file, line, qualified_name: function.clone(), function, source: None, native }
+        Frame {
+            file,
+            line,
+            qualified_name: function.clone(),
+            function,
+            source: None,
+            is_users: true,
+            native,
+        }
     }
 
     /// A library without a build id passes if it has not been touched since the run began.

@@ -44,6 +44,12 @@ pub fn duration(seconds: f64) -> String {
     }
 }
 
+pub fn sparkline(values: &[u64]) -> String {
+    const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
+    let most = values.iter().copied().max().unwrap_or(0).max(1) as f64;
+    values.iter().map(|value| BARS[(*value as f64 / most * 7.0).round() as usize]).collect()
+}
+
 pub fn seconds(ns: u64) -> f64 {
     ns as f64 / 1e9
 }

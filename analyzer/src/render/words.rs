@@ -7,9 +7,10 @@ use memshim_trace::record::{Finish, How};
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 use super::units::{count, counted, duration, seconds, size};
+use crate::findings::flame::Part;
 use crate::findings::resident::tree::Total;
 use crate::findings::{
-    Caveat, Frame, Judged, Leak, Place, PoolSummary, Process, Warnings, sampling_error,
+    Caveat, Frame, Judged, Leak, Place, PoolSummary, Process, Summary, Warnings, sampling_error,
 };
 
 /// Spells out what a terminal would obey, what would reorder a line and what XML forbids.
@@ -82,6 +83,17 @@ pub fn frame(file: &str, frame: &Frame) -> String {
     }
 }
 
+/// A box of a flame graph.
+pub fn part(part: &Part) -> String {
+    match part {
+        Part::Whole(pool) => pool.to_string(),
+        Part::Frame(own) => format!("{} {}", frame(base_name(&own.file), own), own.qualified_name),
+        Part::Library(name) | Part::Operator(name) => name.clone(),
+        Part::Imports => "imports".into(),
+        Part::LeftOut => "more frames".into(),
+    }
+}
+
 /// The line as the subject of a sentence.
 pub fn subject(place: &Place, columns: usize) -> String {
     if place.site.is_some() { fit_end(&line(place), columns) } else { "code outside Python".into() }
@@ -119,9 +131,35 @@ pub fn ending(how: Option<How>, state: State) -> String {
     }
 }
 
+/// "1 process, 300 steps, 13.5 s, exit 0   trace complete, no events lost".
+pub fn facts(summary: &Summary) -> String {
+    let mut facts = vec![counted(summary.processes.len() as u64, "process")];
+    facts.extend(summary.steps.map(|(_, steps)| counted(steps, "step")));
+    facts.extend([
+        duration(seconds(summary.warnings.last_event_ns)),
+        ending(summary.ending, summary.warnings.state),
+    ]);
+    let state = match summary.warnings.state {
+        State::Finished(_) => "trace complete",
+        State::Recording => "still recording",
+        State::Unsealed => "trace not sealed",
+        State::Cut { .. } | State::Damaged { .. } => "trace ends early",
+    };
+    let lost = match summary.warnings.lost_events {
+        0 => "no events".into(),
+        lost => counted(lost, "event"),
+    };
+    format!("{}   {state}, {lost} lost", facts.join(", "))
+}
+
 /// Marks a figure that is not exact.
 pub fn about(estimated: bool) -> &'static str {
     if estimated { "~" } else { "" }
+}
+
+/// The same, behind a name.
+pub fn if_estimated(estimated: bool) -> &'static str {
+    if estimated { " (estimated)" } else { "" }
 }
 
 /// The bytes and tensors that a leak gains, and in what.
@@ -247,7 +285,7 @@ pub fn warnings(warnings: &Warnings) -> Vec<String> {
     state.into_iter().chain(lost).chain(warnings.caveats.iter().map(caveat)).collect()
 }
 
-fn caveat(caveat: &Caveat) -> String {
+pub fn caveat(caveat: &Caveat) -> String {
     match *caveat {
         Caveat::Blind(BlindSpot::UnknownPython) => {
             "No Python stacks: they need CPython 3.10 to 3.14, built with the GIL.".into()

@@ -60,6 +60,8 @@ pub struct Leak {
     pub per_step: Option<PerStep>,
     /// The site's floor in bytes, against the step if `per_step` is known and else the second.
     pub floor: Vec<(f64, u64)>,
+    /// For each entry of `floor`, the floor of the site's tensors, or else of its blocks.
+    pub floor_counts: Vec<u64>,
     /// The floor rose this many times between the first and the last entry of `floor`.
     pub rises: usize,
     /// When the growth that was judged begins and ends.
@@ -198,6 +200,16 @@ fn sums(parts: &[&Series], axis: &Axis) -> (Vec<u64>, Vec<u64>) {
     (bytes, tensors)
 }
 
+fn block_floors(sites: &Sites<'_>, parts: &[&Series], axis: &Axis) -> Vec<u64> {
+    let mut blocks = vec![0u64; axis.samples.len()];
+    for series in parts.iter().filter(|series| !sites.program.is_sampled(series.pool)) {
+        for (sum, floor) in blocks.iter_mut().zip(series.floors(axis)) {
+            *sum = sum.saturating_add(floor.blocks);
+        }
+    }
+    blocks
+}
+
 fn judge(sites: &Sites<'_>, parts: &[&Series], axis: &Axis, ended_well: bool) -> Option<Leak> {
     let most: Amount = parts.iter().map(|series| series.most).sum();
     if most.bytes < LEAST_BYTES && most.blocks < LEAST_TENSORS {
@@ -281,6 +293,11 @@ fn judge(sites: &Sites<'_>, parts: &[&Series], axis: &Axis, ended_well: bool) ->
             .counts_steps
             .then(|| PerStep { bytes: byte_gain / steps, tensors: tensor_gain / steps }),
         floor: (growth.start..=growth.end).map(|index| (x(index), kept_bytes[index])).collect(),
+        floor_counts: match kept_tensors[growth.end] {
+            0 => steady::kept(&block_floors(sites, parts, axis)[..=growth.end]),
+            _ => kept_tensors,
+        }[growth.start..]
+            .to_vec(),
         rises: kept_bytes[growth.start..].windows(2).filter(|pair| pair[1] > pair[0]).count(),
         is_doubtful,
         estimated: is_doubtful

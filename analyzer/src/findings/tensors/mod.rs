@@ -7,6 +7,7 @@ mod replay;
 mod roles;
 pub mod step;
 pub mod steps;
+pub mod window;
 
 use memshim_trace::model::{Program, Trace};
 use memshim_trace::pool::{Pool, PoolKind};
@@ -81,8 +82,12 @@ impl<'a> Subject<'a> {
     }
 
     /// The share of the run that its operators and modules are known from, if that is not all.
-    pub fn share_played(&self) -> Option<f64> {
+    fn share_played(&self) -> Option<f64> {
         replay::share_played(&self.sites.program.story)
+    }
+
+    pub fn caveat(&self) -> Option<super::Caveat> {
+        self.share_played().map(|share| super::Caveat::PartPlayed((share * 1e4) as u32))
     }
 
     /// The pools of a table that has rows for each, the most telling first.

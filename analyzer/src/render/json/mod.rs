@@ -1,10 +1,12 @@
 //! Findings as JSON. docs/reference.md lists the fields; they are only ever added to.
 
 mod causes;
+mod compare;
 pub mod tensors;
 
 use std::path::Path;
 
+pub use compare::{checks, diff};
 use memshim_trace::model::State;
 use memshim_trace::record::How;
 use serde_json::{Value, json};

@@ -1,17 +1,17 @@
 //! Which charts there are, and their files' names.
 
-use memshim_trace::model::Trace;
-use memshim_trace::pool::PoolKind;
-
-use super::{MOST_BARS, gpus, leaks, peak, processes, segments, step, tensors, timeline};
+use super::{
+    MOST_BARS, diff, flame, gpus, leaks, peak, processes, segments, step, tensors, timeline,
+};
+use crate::findings::diff::Diff;
+use crate::findings::dossier::Dossier;
 use crate::findings::gpus::GpuBooks;
 use crate::findings::resident::tree::Tree;
-use crate::findings::tensors::Subject;
 use crate::findings::tensors::alive::Alive;
 use crate::findings::tensors::modules::{self, Module};
-use crate::findings::tensors::operators::{self, Operator};
+use crate::findings::tensors::operators::Operator;
 use crate::findings::tensors::step::Step;
-use crate::findings::{Process, Summary, Symbols, Warnings};
+use crate::findings::{Process, Summary, Warnings};
 use crate::render::words;
 
 /// Collects charts. One with nothing to show is left out.
@@ -42,37 +42,52 @@ impl Charts {
         Ok(())
     }
 
-    /// Every chart that has something to show of the main process.
-    pub fn all(
-        trace: &Trace,
-        summary: &Summary,
-        pool: Option<PoolKind>,
-        rows: usize,
-    ) -> anyhow::Result<Self> {
-        let main = summary.main_process().filter(|main| !main.pools.is_empty());
-        let command = main.map(|main| main.command.clone()).unwrap_or_default();
-        let mut charts = Self::new(command, &summary.warnings, true);
-        let Some(main) = main else { return Ok(charts) };
-        charts.summary(summary, main, rows)?;
-        if summary.processes.len() > 1 {
-            charts.processes(&Tree::of(trace), None)?;
+    pub const NAMES: [&'static str; 12] = [
+        "leaks.svg",
+        "segments.svg",
+        "memory.svg",
+        "peak.svg",
+        "flame.svg",
+        "tensors.svg",
+        "step.svg",
+        "lifetimes.svg",
+        "modules.svg",
+        "ops.svg",
+        "gpus.svg",
+        "procs.svg",
+    ];
+
+    /// Every chart that has something to show of the main process, in the order of [`Self::NAMES`].
+    pub fn all(dossier: &Dossier<'_>, rows: usize) -> anyhow::Result<Self> {
+        let command = dossier.main.map(|main| main.command.clone()).unwrap_or_default();
+        let mut charts = Self::new(command, &dossier.summary.warnings, true);
+        let Some(main) = dossier.main else { return Ok(charts) };
+        charts.summary(dossier.summary, main, rows)?;
+        if let Some((_, _, first)) = dossier.flames.first() {
+            charts.add("flame.svg", |subject| flame::draw(first, subject))?;
         }
-        let symbols = Symbols::of(trace);
-        if let Some(subject) = Subject::of(trace, &symbols, Some(main.pid), pool)
-            .filter(|subject| subject.kind().holds_tensors())
-        {
-            charts.step(|| Step::of(&subject, None))?;
-            charts.modules(&modules::of(&subject), usize::MAX)?;
-            charts.operators(&operators::of(&subject), rows)?;
-        }
+        charts.processes(&dossier.tree, None)?;
+        charts.step(dossier.step.as_ref())?;
+        charts.modules(&dossier.modules, usize::MAX)?;
+        charts.subject.extend(dossier.caveat.map(|_| "  (of the run's start and end)"));
+        charts.operators(&dossier.operators, rows)?;
+        charts.files.sort_by_key(|(name, _)| Self::NAMES.iter().position(|own| own == name));
         Ok(charts)
+    }
+
+    pub fn diff(&mut self, found: &Diff<'_>) -> anyhow::Result<()> {
+        if found.pools.is_empty() {
+            Ok(())
+        } else {
+            self.add("diff.svg", |subject| diff::draw(found, subject))
+        }
     }
 
     fn summary(&mut self, summary: &Summary, main: &Process, rows: usize) -> anyhow::Result<()> {
         if summary.processes.len() > 1 {
             self.subject += &format!("  (pid {})", main.pid);
         }
-        self.add("memory.svg", |subject| timeline::draw(main, subject))?;
+        self.add("memory.svg", |subject| timeline::draw(summary, main, subject))?;
         self.add("peak.svg", |subject| peak::draw(main, subject, rows))?;
         self.add("leaks.svg", |subject| leaks::draw(summary, main, subject))?;
         self.gpus(&summary.gpus)?;
@@ -118,9 +133,9 @@ impl Charts {
         }
     }
 
-    pub fn step(&mut self, find: impl FnOnce() -> Option<Step>) -> anyhow::Result<()> {
-        let Some(found) = self.is_wanted.then(find).flatten() else { return Ok(()) };
-        self.add("step.svg", |subject| step::by_role(&found, subject))?;
-        self.add("lifetimes.svg", |subject| step::lifetimes(&found, subject))
+    pub fn step(&mut self, found: Option<&Step>) -> anyhow::Result<()> {
+        let Some(found) = found else { return Ok(()) };
+        self.add("step.svg", |subject| step::by_role(found, subject))?;
+        self.add("lifetimes.svg", |subject| step::lifetimes(found, subject))
     }
 }

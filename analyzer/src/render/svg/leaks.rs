@@ -2,7 +2,10 @@
 
 use plotters::prelude::*;
 
-use super::{Area, Drawn, byte_axes, colour_of, document, timeline};
+use super::{
+    Area, Chart, Drawn, MARGIN, WIDTH, axes, bold, by_pixel, byte_axes, colour_of, document,
+    timeline,
+};
 use crate::findings::{Leak, Process, Summary};
 use crate::render::words;
 
@@ -14,7 +17,7 @@ pub fn draw(summary: &Summary, main: &Process, subject: &str) -> Drawn<String> {
         let ((heading, grounds), pools) = (words::no_leak(Some(main)), main.telling_pools());
         let heights = vec![timeline::PANEL_HEIGHT; pools.len()];
         return document((&format!("{heading}: {grounds}"), subject), &heights, |index, area| {
-            timeline::panel(area, pools[index])
+            timeline::panel(area, summary, main, pools[index])
         });
     };
     let title =
@@ -30,15 +33,32 @@ fn panel(area: &Area<'_>, leak: &Leak) -> Drawn {
     };
     let line = words::fit_end(&words::line(&leak.place), 30);
     let caption = format!("{line}, {}:  {}", words::rate(leak), words::code(&leak.place));
-    let x_name = if leak.per_step.is_some() { "step" } else { "time (s)" };
-    let (mut chart, unit) = byte_axes(area, &caption, (x_name, start..end), most)?;
+    area.draw_text(&words::fit(&caption, 100), &bold(16), (MARGIN, 12))?;
+    let x_axis = (if leak.per_step.is_some() { "step" } else { "time (s)" }, start..end);
+    let most_count = leak.floor_counts.last().copied().unwrap_or(0);
+    let (left, right) = area.split_horizontally(if most_count > 0 { WIDTH * 3 / 5 } else { WIDTH });
 
-    let treads = leak.floor.windows(2).flat_map(|pair| [pair[0], (pair[1].0, pair[0].1)]);
-    let stairs: Vec<_> =
-        treads.chain([(end, most)]).map(|(x, bytes)| (x, bytes as f64 / unit)).collect();
-    let colour = colour_of(&leak.place);
-    let closed: Vec<_> = stairs.iter().copied().chain([(end, 0.0), (start, 0.0)]).collect();
-    chart.draw_series([Polygon::new(closed, colour.mix(0.2))])?;
-    chart.draw_series(LineSeries::new(stairs, colour.stroke_width(2)))?;
+    let (mut chart, unit) = byte_axes(&left, "", x_axis.clone(), most)?;
+    stairs(&mut chart, leak, leak.floor.iter().map(|(_, bytes)| *bytes as f64 / unit))?;
+    if most_count > 0 {
+        let noun = if leak.tensors > 0 { "tensors" } else { "blocks" };
+        let (name, unit) = if most_count < 100_000 {
+            (noun.into(), 1.0)
+        } else {
+            (format!("thousands of {noun}"), 1e3)
+        };
+        let (mut chart, _) = axes(&right, "", x_axis, (&name, unit), most_count)?;
+        stairs(&mut chart, leak, leak.floor_counts.iter().map(|count| *count as f64 / unit))?;
+    }
     Ok(())
+}
+
+fn stairs(chart: &mut Chart<'_, '_>, leak: &Leak, heights: impl Iterator<Item = f64>) -> Drawn {
+    let points: Vec<_> = leak.floor.iter().map(|(x, _)| *x).zip(heights).collect();
+    let treads = points.windows(2).flat_map(|pair| [pair[0], (pair[1].0, pair[0].1)]);
+    let stairs = by_pixel(chart, &treads.chain(points.last().copied()).collect::<Vec<_>>());
+    let (colour, x) = (colour_of(&leak.place), chart.x_range());
+    let closed: Vec<_> = stairs.iter().copied().chain([(x.end, 0.0), (x.start, 0.0)]).collect();
+    chart.draw_series([Polygon::new(closed, colour.mix(0.2))])?;
+    chart.draw_series(LineSeries::new(stairs, colour.stroke_width(2))).map(drop)
 }

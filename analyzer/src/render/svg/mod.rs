@@ -2,6 +2,8 @@
 
 mod bars;
 mod charts;
+mod diff;
+mod flame;
 mod gpus;
 mod leaks;
 mod peak;
@@ -17,6 +19,7 @@ use plotters::coord::types::RangedCoordf64;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
+use super::report::MARK;
 use super::units::{size, unit_for};
 use super::{tensor_words, words};
 use crate::findings::Place;
@@ -36,6 +39,14 @@ const GRID: RGBColor = RGBColor(0xe6, 0xe9, 0xec);
 const NEUTRAL: RGBColor = RGBColor(0xa8, 0xb0, 0xb8);
 const BLUE: RGBColor = RGBColor(0x00, 0x72, 0xb2);
 const VERMILION: RGBColor = RGBColor(0xd5, 0x5e, 0x00);
+
+/// In place of white and of the first three colours.
+const DARK: &str = "@media (prefers-color-scheme: dark) { \
+    .chart [fill='#FFFFFF'] { fill: #161b22 } \
+    .chart [fill='#1F2328'] { fill: #e6edf3 } .chart [stroke='#1F2328'] { stroke: #e6edf3 } \
+    .chart [fill='#59636E'] { fill: #a2abb5 } .chart [stroke='#59636E'] { stroke: #a2abb5 } \
+    .chart [fill='#E6E9EC'] { fill: #30363d } .chart [stroke='#E6E9EC'] { stroke: #30363d } \
+    .chart [stroke='#0072B2'] { stroke: #58a6e0 } }";
 
 /// From Okabe and Ito's palette, which the colour-blind can tell apart.
 const SITE_COLOURS: [RGBColor; 6] = [
@@ -72,7 +83,29 @@ fn document(
         }
         root.present()?;
     }
-    Ok(svg)
+    let title = askama::filters::escape(words::clean(title), askama::filters::Html)
+        .map(|title| title.to_string());
+    let head = format!(
+        "><title>{}</title><!-- {MARK} --><style>{DARK}</style>",
+        title.unwrap_or_default()
+    );
+    Ok(svg.replacen('>', &format!(" class=\"chart\" role=\"img\"{head}"), 1))
+}
+
+/// Of the corners in each column of pixels: the first, the lowest, the highest and the last.
+fn by_pixel(chart: &Chart<'_, '_>, corners: &[(f64, f64)]) -> Vec<(f64, f64)> {
+    let columns = corners.chunk_by(|a, b| chart.backend_coord(a).0 == chart.backend_coord(b).0);
+    let mut kept: Vec<_> = columns
+        .flat_map(|column| {
+            let by_height = |a: &usize, b: &usize| column[*a].1.total_cmp(&column[*b].1);
+            let [low, high] =
+                [(0..column.len()).min_by(by_height), (0..column.len()).max_by(by_height)]
+                    .map(Option::unwrap_or_default);
+            [0, low.min(high), low.max(high), column.len() - 1].map(|at| column[at])
+        })
+        .collect();
+    kept.dedup_by_key(|corner| chart.backend_coord(corner));
+    kept
 }
 
 fn font(size: u32, colour: &RGBColor) -> TextStyle<'static> {
@@ -85,7 +118,17 @@ fn bold(size: u32) -> TextStyle<'static> {
 
 /// A site has one colour in every chart.
 fn colour_of(place: &Place) -> RGBColor {
-    SITE_COLOURS.get(place.number.wrapping_sub(1)).copied().unwrap_or(NEUTRAL)
+    colour_of_site(place.number)
+}
+
+fn colour_of_site(number: usize) -> RGBColor {
+    SITE_COLOURS.get(number.wrapping_sub(1)).copied().unwrap_or(NEUTRAL)
+}
+
+/// The same for the page, and `None` for a site that has no colour of its own.
+pub fn css_colour(number: usize) -> Option<String> {
+    let RGBColor(red, green, blue) = SITE_COLOURS.get(number.wrapping_sub(1))?;
+    Some(format!("#{red:02X}{green:02X}{blue:02X}"))
 }
 
 fn colour_of_role(role: Option<Role>) -> RGBColor {
@@ -111,16 +154,27 @@ fn byte_axes<'a, 'b>(
     (x_name, x_range): (&str, std::ops::Range<f64>),
     most_bytes: u64,
 ) -> Drawn<(Chart<'a, 'b>, f64)> {
-    area.draw_text(&words::fit(caption, 100), &bold(16), (MARGIN, 12))?;
-    let (unit, unit_bytes) = unit_for(most_bytes as f64);
+    axes(area, caption, (x_name, x_range), unit_for(most_bytes as f64), most_bytes)
+}
+
+/// As [`byte_axes`], for any unit.
+fn axes<'a, 'b>(
+    area: &'a Area<'b>,
+    caption: &str,
+    (x_name, x_range): (&str, std::ops::Range<f64>),
+    (unit, unit_bytes): (&str, f64),
+    most_bytes: u64,
+) -> Drawn<(Chart<'a, 'b>, f64)> {
+    let columns = area.dim_in_pixel().0 as usize * 100 / WIDTH as usize;
+    area.draw_text(&words::fit(caption, columns), &bold(16), (MARGIN, 12))?;
     let x_range = x_range.start..x_range.end.max(x_range.start + 1e-3);
     let mut chart = ChartBuilder::on(area)
         .margin(MARGIN)
-        .margin_top(36)
+        .margin_top(48)
         .margin_bottom(2)
         .x_label_area_size(42)
         .y_label_area_size(58)
-        .build_cartesian_2d(x_range, 0.0..most_bytes.max(1) as f64 / unit_bytes * 1.15)?;
+        .build_cartesian_2d(x_range, 0.0..most_bytes.max(1) as f64 / unit_bytes * 1.17)?;
     chart
         .configure_mesh()
         .disable_x_mesh()
@@ -131,6 +185,7 @@ fn byte_axes<'a, 'b>(
         .x_desc(x_name)
         .y_desc(unit)
         .y_labels(6)
+        .x_labels(columns / 10)
         .x_label_formatter(&tick)
         .y_label_formatter(&tick)
         .draw()?;

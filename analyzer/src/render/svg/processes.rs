@@ -3,8 +3,8 @@
 use plotters::prelude::*;
 
 use super::{
-    Area, BLUE, Drawn, FAINT, GRID, INK, MARGIN, NEUTRAL, VERMILION, byte_axes, document, font,
-    legend, middle, time_unit, vertical_grid,
+    Area, BLUE, Drawn, FAINT, GRID, INK, MARGIN, NEUTRAL, VERMILION, by_pixel, byte_axes, document,
+    font, legend, middle, time_unit, vertical_grid,
 };
 use crate::findings::resident::tree::{Member, Tree};
 use crate::render::units::{seconds, size};
@@ -43,6 +43,7 @@ fn total(area: &Area<'_>, tree: &Tree, end: f64) -> Drawn {
         .iter()
         .map(|total| (seconds(total.at_ns) / x_unit, total.pss_bytes as f64 / unit))
         .collect();
+    let points = by_pixel(&chart, &points);
     let ends = points.last().into_iter().chain(points.first()).map(|(x, _)| (*x, 0.0));
     chart.draw_series([Polygon::new(
         points.iter().copied().chain(ends).collect::<Vec<_>>(),
@@ -85,7 +86,7 @@ fn lanes(area: &Area<'_>, shown: &[&Member], end: f64) -> Drawn {
                     .map_or(sample.rss_bytes, |shares| shares.private_bytes);
                 (x(sample.at_ns), floor + 0.9 * bytes as f64 / most as f64)
             });
-            let mut outline: Vec<_> = outline.collect();
+            let mut outline = by_pixel(&chart, &outline.collect::<Vec<_>>());
             // The last sample stands until the process ends.
             outline.extend(outline.last().map(|&(last, y)| (x(member.ended_ns).max(last), y)));
             let ends: Vec<_> = outline

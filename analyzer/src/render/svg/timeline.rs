@@ -1,72 +1,188 @@
-//! Memory over time: a panel for each pool, with its peak marked.
+//! Memory over time: a panel for each pool, with its peak, its steps and what befell the process.
 
+use memshim_trace::pool::PoolKind;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
-use super::{Area, BLUE, Drawn, INK, VERMILION, byte_axes, document, font};
-use crate::findings::{PoolSummary, Process};
-use crate::render::units::{seconds, size};
+use super::{Area, BLUE, Chart, Drawn, FAINT, INK, NEUTRAL, by_pixel, byte_axes, document, font};
+use crate::findings::{PoolSummary, Process, Span, Summary};
+use crate::render::units::{count, counted, seconds, size};
 use crate::render::words;
 
-pub const PANEL_HEIGHT: u32 = 210;
+pub const PANEL_HEIGHT: u32 = 230;
 
-pub fn draw(process: &Process, subject: &str) -> Drawn<String> {
+pub fn draw(summary: &Summary, process: &Process, subject: &str) -> Drawn<String> {
     let telling = process.telling_pools();
     let title = match telling.first() {
         Some(pool) => format!("{} peaked at {}", pool.pool, words::peak(pool)),
         None => "Memory over time".into(),
     };
-    document((&title, subject), &vec![PANEL_HEIGHT; process.pools.len()], |index, area| {
-        panel(area, &process.pools[index])
+    let mut pools: Vec<_> = process.pools.iter().collect();
+    let rank = |pool: &PoolSummary| {
+        telling.iter().position(|own| own.pool == pool.pool || own.inside == Some(pool.pool))
+    };
+    pools.sort_by_key(|pool| rank(pool).unwrap_or(usize::MAX));
+    document((&title, subject), &vec![PANEL_HEIGHT; pools.len()], |index, area| {
+        panel(area, summary, process, pools[index])
     })
+}
+
+/// Each span's `level`, between the levels at which it starts and ends.
+pub fn outline(
+    pool: &PoolSummary,
+    level: fn(&Span) -> u64,
+    (x_unit, y_unit): (f64, f64),
+) -> Vec<(f64, f64)> {
+    let corners = pool.timeline.iter().scan(0, |before, span| {
+        let before = std::mem::replace(before, span.end_bytes);
+        Some([
+            (span.start_ns, before),
+            (span.start_ns, level(span)),
+            (span.end_ns, level(span)),
+            (span.end_ns, span.end_bytes),
+        ])
+    });
+    corners.flatten().map(|(ns, bytes)| (seconds(ns) / x_unit, bytes as f64 / y_unit)).collect()
+}
+
+fn fill(chart: &mut Chart<'_, '_>, outline: &[(f64, f64)], colour: RGBAColor) -> Drawn {
+    let ends = outline.last().into_iter().chain(outline.first()).map(|(x, _)| (*x, 0.0));
+    let closed: Vec<_> = by_pixel(chart, outline).into_iter().chain(ends).collect();
+    chart.draw_series([Polygon::new(closed, colour)]).map(drop)
 }
 
 /// The outline follows each span's highest value, and the darker area its lowest. However many
 /// events share a pixel, a spike reaches its true height.
-pub fn panel(area: &Area<'_>, pool: &PoolSummary) -> Drawn {
+pub fn panel(area: &Area<'_>, summary: &Summary, process: &Process, pool: &PoolSummary) -> Drawn {
     let ends = pool.timeline.first().zip(pool.timeline.last());
     let (start, end) =
         ends.map_or((0.0, 0.0), |(first, last)| (seconds(first.start_ns), seconds(last.end_ns)));
     let (x_name, x_unit) = super::time_unit(end);
-    let caption = format!(
-        "{}{}",
-        pool.pool,
-        pool.inside.map(|outer| format!(" (part of {outer})")).unwrap_or_default()
-    );
+    let inner = process.pools.iter().find(|inner| inner.inside == Some(pool.pool));
+    let caption = match (pool.inside, inner) {
+        (Some(outer), _) => format!("{} (part of {outer})", pool.pool),
+        (_, Some(inner)) => {
+            let gap = match pool.pool.kind {
+                PoolKind::CudaReserved => "cached, fragmented or of other libraries",
+                PoolKind::Mmap => "other mappings, and free room in Python's arenas",
+                _ => "all other blocks",
+            };
+            format!("{}: blue is {}, and grey is {gap}", pool.pool, inner.pool)
+        }
+        _ => pool.pool.to_string(),
+    };
     let (mut chart, y_unit) =
         byte_axes(area, &caption, (x_name, start / x_unit..end / x_unit), pool.peak_bytes)?;
-    let at = |ns: u64, bytes: u64| (seconds(ns) / x_unit, bytes as f64 / y_unit);
-
-    let (mut highs, mut lows, mut level) = (Vec::new(), Vec::new(), 0);
-    for span in &pool.timeline {
-        for (outline, bytes) in [(&mut highs, span.high_bytes), (&mut lows, span.low_bytes)] {
-            let corners = [
-                (span.start_ns, level),
-                (span.start_ns, bytes),
-                (span.end_ns, bytes),
-                (span.end_ns, span.end_bytes),
-            ];
-            outline.extend(corners.map(|(ns, bytes)| at(ns, bytes)));
+    let highs = outline(pool, |span| span.high_bytes, (x_unit, y_unit));
+    match inner {
+        Some(inner) => {
+            fill(&mut chart, &highs, NEUTRAL.mix(0.45))?;
+            fill(
+                &mut chart,
+                &outline(inner, |span| span.high_bytes, (x_unit, y_unit)),
+                BLUE.mix(0.6),
+            )?;
         }
-        level = span.end_bytes;
+        None => {
+            fill(&mut chart, &highs, BLUE.mix(0.2))?;
+            fill(
+                &mut chart,
+                &outline(pool, |span| span.low_bytes, (x_unit, y_unit)),
+                BLUE.mix(0.2),
+            )?;
+        }
     }
-    for outline in [&mut highs, &mut lows] {
-        outline.dedup_by_key(|corner| chart.backend_coord(corner));
-        let closed: Vec<_> = outline.iter().copied().chain([(end / x_unit, 0.0)]).collect();
-        chart.draw_series([Polygon::new(closed, BLUE.mix(0.2))])?;
-    }
-    chart.draw_series(LineSeries::new(highs, BLUE))?;
+    chart.draw_series(LineSeries::new(
+        by_pixel(&chart, &highs),
+        if inner.is_some() { FAINT } else { BLUE },
+    ))?;
+    marks(&mut chart, x_unit, events(summary, process, pool))?;
 
-    let peak = at(pool.peak_ns, pool.peak_bytes);
+    let peak = (seconds(pool.peak_ns) / x_unit, pool.peak_bytes as f64 / y_unit);
     let (side, shift) = if seconds(pool.peak_ns) > start.midpoint(end) {
         (HPos::Right, -7)
     } else {
         (HPos::Left, 7)
     };
     let label = format!("peak {}{}", words::about(pool.estimated), size(pool.peak_bytes));
-    let label = Text::new(label, (shift, -4), font(14, &INK).pos(Pos::new(side, VPos::Bottom)));
-    chart.draw_series([EmptyElement::at(peak)
-        + Circle::new((0, 0), 4, VERMILION.filled())
-        + label])?;
+    let label = Text::new(label, (shift, -3), font(14, &INK).pos(Pos::new(side, VPos::Bottom)));
+    chart.draw_series([EmptyElement::at(peak) + Circle::new((0, 0), 4, INK.filled()) + label])?;
+    Ok(())
+}
+
+/// The gravest first: a time, a label if it is to have one, and whether a line goes with it.
+fn events(
+    summary: &Summary,
+    process: &Process,
+    pool: &PoolSummary,
+) -> Vec<(u64, Option<String>, bool)> {
+    let errors = summary
+        .out_of_memory
+        .iter()
+        .filter(|error| (error.pid, Some(error.device)) == (process.pid, pool.pool.device));
+    let mut events: Vec<_> =
+        errors.map(|error| (error.split.at_ns, Some("out of memory".into()), true)).collect();
+    let kill = summary.kill.iter().filter(|kill| kill.pid == process.pid);
+    events.extend(kill.map(|kill| (kill.at_ns, Some("killed".into()), true)));
+
+    let children = summary
+        .processes
+        .iter()
+        .filter(|child| child.parent == Some(process.pid) && !child.is_minor());
+    let forks: Vec<_> = children.map(|child| child.started_ns).collect();
+    let mut label = Some(counted(forks.len() as u64, "fork"));
+    events.extend(forks.into_iter().map(|at_ns| (at_ns, label.take(), true)));
+
+    let mut ends: Vec<_> = pool
+        .timeline
+        .iter()
+        .map(|span| (span.end_ns, span.steps))
+        .filter(|(_, steps)| *steps > 0)
+        .collect();
+    ends.dedup_by_key(|(_, steps)| *steps);
+    let last = ends.last().map_or(0, |(_, steps)| *steps);
+    let stride = [1, 2, 5]
+        .into_iter()
+        .cycle()
+        .zip(0..57)
+        .map(|(digit, at)| digit * 10u64.pow(at / 3))
+        .find(|stride| last / stride <= 40);
+    ends.dedup_by_key(|(_, steps)| *steps / stride.unwrap_or(u64::MAX));
+    events.extend(
+        ends.into_iter()
+            .map(|(at_ns, steps)| (at_ns, Some(format!("step {}", count(steps))), false)),
+    );
+    events
+}
+
+/// Along the top. A label that would touch an earlier one is left out.
+fn marks(
+    chart: &mut Chart<'_, '_>,
+    x_unit: f64,
+    events: Vec<(u64, Option<String>, bool)>,
+) -> Drawn {
+    let (range, top, mut taken, mut lines) =
+        (chart.x_range(), chart.y_range().end, Vec::<(i32, i32)>::new(), Vec::new());
+    let right = chart.backend_coord(&(range.end, top)).0;
+    for (at_ns, label, has_line) in events {
+        let at = ((seconds(at_ns) / x_unit).clamp(range.start, range.end), top);
+        let x = chart.backend_coord(&at).0;
+        if has_line && !lines.contains(&(x / 3)) {
+            lines.push(x / 3);
+            chart.draw_series([PathElement::new([(at.0, 0.0), at], INK.mix(0.45))])?;
+        }
+        let Some(label) = label else { continue };
+        let half = 4 * label.len() as i32;
+        let shift = (right + 12 - x - half).min(0);
+        let (from, to) = (x + shift - half, x + shift + half);
+        if taken.iter().all(|(start, end)| to + 6 < *start || from > end + 6) {
+            taken.push((from, to));
+            let style = font(13, if has_line { &INK } else { &FAINT })
+                .pos(Pos::new(HPos::Center, VPos::Bottom));
+            chart.draw_series([EmptyElement::at(at)
+                + PathElement::new([(0, -2), (0, 2)], FAINT)
+                + Text::new(label, (shift, -4), style)])?;
+        }
+    }
     Ok(())
 }

@@ -1,6 +1,8 @@
 //! The summary for a terminal: the verdict first, then the figures behind it.
 
 mod causes;
+mod checks;
+mod diff;
 mod doctor;
 mod gpus;
 mod grid;
@@ -14,17 +16,20 @@ mod verdict;
 
 use std::path::Path;
 
+pub use checks::checks;
+pub use diff::diff;
 pub use doctor::doctor;
 pub use gpus::gpus;
 pub use hosts::hosts;
 use memshim_trace::model::State;
 use memshim_trace::steps::Signal;
 use page::{COLUMNS, DOUBTFUL, FAINT, PLACE, PLAIN, Page, STRONG};
+pub use page::{Passage, Tone};
 pub use resident::procs;
 pub use tensors::Sheet;
 use unicode_width::UnicodeWidthStr;
 
-use super::units::{count, counted, duration, seconds, size};
+use super::units::{count, size};
 use super::{tensor_words, words};
 use crate::findings::{SiteDetail, Summary};
 
@@ -38,20 +43,8 @@ pub struct Style<'a> {
 pub fn summary(summary: &Summary, style: &Style<'_>) -> String {
     let mut page = Page::new(style.colour);
     heading(&mut page, summary);
-    causes::kill(&mut page, summary);
-    out_of_memory::post_mortems(&mut page, summary, style.rows);
-    for warning in words::warnings(&summary.warnings) {
-        page.gap();
-        page.paragraph(DOUBTFUL, "NOTE", &warning);
-    }
+    findings(&mut page, summary, style.rows);
     let Some(main) = summary.main_process() else { return page.finish() };
-    // Whatever is wrong comes before "no leak".
-    let mut parts = [verdict::verdict, causes::diagnoses, causes::recurring];
-    if summary.leaks.is_empty() {
-        parts.swap(0, 1);
-    }
-    parts.into_iter().for_each(|part| part(&mut page, summary, style.rows));
-    out_of_memory::retries(&mut page, summary, style.rows);
     tables::processes(&mut page, summary, style.rows);
     tables::pools(&mut page, main, summary.processes.len() > 1);
     if let Some(books) = &main.books {
@@ -100,24 +93,34 @@ pub fn summary(summary: &Summary, style: &Style<'_>) -> String {
     page.finish()
 }
 
+/// The top of the summary, for outputs that lay text out by themselves.
+pub fn passages(summary: &Summary, rows: usize) -> Vec<Passage> {
+    let mut page = Page::new(false);
+    findings(&mut page, summary, rows);
+    page.passages
+}
+
+fn findings(page: &mut Page, summary: &Summary, rows: usize) {
+    causes::kill(page, summary);
+    out_of_memory::post_mortems(page, summary, rows);
+    for warning in words::warnings(&summary.warnings) {
+        page.gap();
+        page.paragraph(DOUBTFUL, "NOTE", &warning);
+    }
+    if summary.processes.is_empty() {
+        return;
+    }
+    // Whatever is wrong comes before "no leak".
+    let mut parts = [verdict::verdict, causes::diagnoses, causes::recurring];
+    if summary.leaks.is_empty() {
+        parts.swap(0, 1);
+    }
+    parts.into_iter().for_each(|part| part(page, summary, rows));
+    out_of_memory::retries(page, summary, rows);
+}
+
 fn heading(page: &mut Page, summary: &Summary) {
-    let mut facts = vec![counted(summary.processes.len() as u64, "process")];
-    facts.extend(summary.steps.map(|(_, steps)| counted(steps, "step")));
-    facts.extend([
-        duration(seconds(summary.warnings.last_event_ns)),
-        words::ending(summary.ending, summary.warnings.state),
-    ]);
-    let state = match summary.warnings.state {
-        State::Finished(_) => "trace complete",
-        State::Recording => "still recording",
-        State::Unsealed => "trace not sealed",
-        State::Cut { .. } | State::Damaged { .. } => "trace ends early",
-    };
-    let lost = match summary.warnings.lost_events {
-        0 => "no events".into(),
-        lost => counted(lost, "event"),
-    };
-    let facts = format!("{}   {state}, {lost} lost", facts.join(", "));
+    let facts = words::facts(summary);
     let command = words::clean(&words::command(&summary.command));
     if command.width() + 3 + facts.len() <= COLUMNS {
         page.line(&[
@@ -142,7 +145,7 @@ fn next(page: &mut Page, summary: &Summary, trace: &Path) {
         trace.to_str().filter(|path| path.len() <= 40 && !path.contains(' ')).unwrap_or("TRACE");
     let mut hints = vec![
         (format!("{trace} --site 1"), "the whole stack of site 1"),
-        (format!("{trace} --svg charts"), "charts"),
+        (format!("report {trace} -o report"), "a page to explore and to share, with charts"),
     ];
     if summary
         .processes
@@ -169,7 +172,7 @@ fn next(page: &mut Page, summary: &Summary, trace: &Path) {
     page.line(&[(STRONG, "NEXT")]);
     for (arguments, purpose) in hints {
         page.line(&[
-            (PLAIN, &format!("  memanalyze {arguments:<0$}", trace.len() + 16)),
+            (PLAIN, &format!("  memanalyze {arguments:<0$}", trace.len() + 19)),
             (FAINT, purpose),
         ]);
     }

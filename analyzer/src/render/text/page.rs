@@ -18,15 +18,38 @@ pub const PLACE: Style = AnsiColor::Cyan.on_default();
 pub struct Page {
     text: String,
     colour: bool,
+    /// The same text, before it was fitted to the columns.
+    pub passages: Vec<Passage>,
+}
+
+/// Clean text. A heading with a tone begins a finding, and one without names a detail of it.
+pub struct Passage {
+    pub tone: Option<Tone>,
+    /// Empty for a line whose spacing matters.
+    pub heading: String,
+    pub text: String,
+}
+
+#[derive(Clone, Copy)]
+pub enum Tone {
+    Bad,
+    Good,
+    Doubtful,
 }
 
 impl Page {
     pub fn new(colour: bool) -> Self {
-        Self { text: String::new(), colour }
+        Self { text: String::new(), colour, passages: Vec::new() }
     }
 
     /// One line. What does not fit is cut off.
     pub fn line(&mut self, parts: &[(Style, &str)]) {
+        let text = clean(&parts.iter().map(|(_, text)| *text).collect::<String>());
+        self.passages.push(Passage { tone: None, heading: String::new(), text });
+        self.print(parts);
+    }
+
+    fn print(&mut self, parts: &[(Style, &str)]) {
         let last = parts.iter().rposition(|(_, text)| !text.trim().is_empty()).unwrap_or(0);
         let mut room = COLUMNS;
         for (index, (style, text)) in parts.iter().enumerate().take(last + 1) {
@@ -43,12 +66,15 @@ impl Page {
 
     /// A heading, with its text wrapped beside it.
     pub fn paragraph(&mut self, style: Style, heading: &str, text: &str) {
+        let tones = [(BAD, Tone::Bad), (GOOD, Tone::Good), (DOUBTFUL, Tone::Doubtful)];
+        let tone = tones.into_iter().find(|(own, _)| *own == style).map(|(_, tone)| tone);
+        self.passages.push(Passage { tone, heading: heading.trim().into(), text: clean(text) });
         let (heading, text) = (format!("{heading}  "), clean(text));
         let indent = " ".repeat(heading.len());
         let options = textwrap::Options::new(COLUMNS - heading.len())
             .word_splitter(textwrap::WordSplitter::NoHyphenation);
         for (index, line) in textwrap::wrap(&text, options).iter().enumerate() {
-            self.line(&[(style, if index == 0 { &heading } else { &indent }), (PLAIN, line)]);
+            self.print(&[(style, if index == 0 { &heading } else { &indent }), (PLAIN, line)]);
         }
     }
 

@@ -74,7 +74,8 @@ pub fn pools(page: &mut Page, process: &Process, name_process: bool) {
         let [peak, live, blocks, allocations] = figures.map(|figure| {
             figure.map(|figure| format!("{}{figure}", about(pool.estimated))).unwrap_or_default()
         });
-        let blocks = if pool.is_sampled { words::error(pool.peak.total) } else { blocks };
+        let error = pool.is_sampled.then(|| format!(" {}", words::error(pool.peak.total)));
+        let name = name + &error.unwrap_or_default();
         page.line(&[(
             PLAIN,
             &format!("  {name:<28}{peak:>12}{live:>12}{blocks:>16}{allocations:>16}"),

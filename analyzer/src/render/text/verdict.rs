@@ -128,10 +128,8 @@ pub fn held_by(page: &mut Page, holder: Option<&Holder>) {
 }
 
 fn sparkline(floor: &[(f64, u64)]) -> String {
-    const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
     const WIDTH: usize = 12;
-    let most = floor.iter().map(|(_, bytes)| *bytes).max().unwrap_or(0).max(1);
     let columns = (0..WIDTH)
         .filter_map(|column| floor.get(column * floor.len().saturating_sub(1) / (WIDTH - 1)));
-    columns.map(|(_, bytes)| BARS[(*bytes as f64 / most as f64 * 7.0).round() as usize]).collect()
+    crate::render::units::sparkline(&columns.map(|(_, bytes)| *bytes).collect::<Vec<_>>())
 }

@@ -1,0 +1,99 @@
+//! Every finding about a run's main process, worked out once for the charts and the report.
+
+use memshim_trace::model::Trace;
+use memshim_trace::pool::Pool;
+
+use super::flame::Flame;
+use super::resident::tree::Tree;
+use super::stacks::{self, Moment};
+use super::tensors::modules::{self, Module};
+use super::tensors::operators::{self, Operator};
+use super::tensors::step::Step;
+use super::tensors::{Subject, steps};
+use super::timeline::{self, Timeline};
+use super::{Caveat, PoolSummary, Process, Question, Summary, Symbols};
+
+pub struct Dossier<'a> {
+    trace: &'a Trace,
+    pub summary: &'a Summary,
+    pub main: Option<&'a Process>,
+    pub tree: Tree,
+    /// For each telling pool, at its peak and at the end.
+    pub flames: Vec<(Moment, Pool, Flame)>,
+    /// These are of tensors. The step is the peak's.
+    pub step: Option<Step>,
+    pub modules: Vec<Module>,
+    pub operators: Vec<Operator>,
+    /// What limits the last two.
+    pub caveat: Option<Caveat>,
+    /// Of the most telling pool.
+    pub steps: Vec<steps::Step>,
+}
+
+impl<'a> Dossier<'a> {
+    pub fn of(
+        trace: &'a Trace,
+        summary: &'a Summary,
+        symbols: &Symbols,
+        question: Question,
+    ) -> Self {
+        let main = summary.main_process().filter(|main| !main.pools.is_empty());
+        let mut flames = Vec::new();
+        for (main, moment) in
+            main.into_iter().flat_map(|main| [(main, Moment::Peak), (main, Moment::End)])
+        {
+            for pool in main.telling_pools().into_iter().map(|own| own.pool) {
+                let question = Question { pid: Some(main.pid), pool: Some(pool.kind), ..question };
+                flames.push((
+                    moment,
+                    pool,
+                    Flame::of(&stacks::of(trace, question, moment), pool, summary),
+                ));
+            }
+        }
+        flames.retain(|(.., flame)| flame.bytes > 0);
+        let subject =
+            main.and_then(|main| Subject::of(trace, symbols, Some(main.pid), question.pool));
+        let tensors = subject.as_ref().filter(|subject| subject.kind().holds_tensors());
+        Self {
+            trace,
+            summary,
+            main,
+            tree: Tree::of(trace),
+            flames,
+            step: tensors.and_then(|subject| Step::of(subject, None)),
+            modules: tensors.map(modules::of).unwrap_or_default(),
+            operators: tensors.map(operators::of).unwrap_or_default(),
+            caveat: tensors.and_then(Subject::caveat),
+            steps: subject
+                .as_ref()
+                .and_then(|subject| steps::of(subject).into_iter().next())
+                .unwrap_or_default(),
+        }
+    }
+
+    /// The main process's telling pools, and then the most telling of each other process.
+    pub fn timelines(
+        &self,
+        most_spans: usize,
+    ) -> impl Iterator<Item = (&'a Process, &'a PoolSummary, Timeline)> + '_ {
+        let own = self
+            .main
+            .into_iter()
+            .flat_map(|main| main.telling_pools().into_iter().map(move |pool| (main, pool)));
+        let mut others: Vec<_> =
+            self.summary.processes.iter().filter(|process| !process.is_minor()).collect();
+        others.retain(|process| Some(process.pid) != self.main.map(|main| main.pid));
+        others.sort_by_key(|process| std::cmp::Reverse(process.largest_peak_bytes()));
+        let others = others
+            .into_iter()
+            .filter_map(|process| Some((process, *process.telling_pools().first()?)));
+        own.chain(others).filter_map(move |(process, pool)| {
+            Some((
+                process,
+                pool,
+                timeline::of(self.trace, self.summary, (process.pid, pool.pool), most_spans)?,
+            ))
+        })
+    }
+}

@@ -1,0 +1,136 @@
+//! Damages a real trace behind its checksums, and has every command read it. None may panic, and in
+//! a test's build an overflow is a panic too.
+//!
+//! `FUZZ_CASES=20000 cargo test -p memanalyze fuzz` goes on for longer.
+
+use std::os::fd::OwnedFd;
+use std::path::Path;
+
+use clap::Parser;
+use memshim_trace::file::{Reader, Writer, frames};
+use memshim_trace::record::Record;
+use rustix::stdio;
+
+use crate::cli::Cli;
+
+const SAMPLE: &[u8] = include_bytes!("../../tests/traces/format-1.bin");
+
+const COMMANDS: [&str; 14] = [
+    "TRACE --svg OUT",
+    "TRACE --json --imports",
+    "live TRACE --at step:2",
+    "live TRACE --at op:9",
+    "ops TRACE --step 2",
+    "steps TRACE --pool heap",
+    "report TRACE -o OUT",
+    "diff TRACE TRACE --svg OUT",
+    "check TRACE --no-leaks --max-peak rss=1G",
+    "export TRACE --format perfetto -o OUT/a",
+    "export TRACE --format pprof -o OUT/b",
+    "export TRACE --format torch-snapshot -o OUT/c",
+    "export TRACE --format tensorboard -o OUT",
+    "gpus TRACE",
+];
+
+/// One of the numbers in a record's encoding becomes another, often an extreme one.
+fn mutated(record: &Record, chance: &mut fastrand::Rng) -> Option<Record> {
+    let mut bytes = postcard::to_stdvec(record).ok()?;
+    let start = chance.usize(..bytes.len());
+    let end = start + bytes[start..].iter().position(|byte| *byte < 0x80)?;
+    let numbers = [
+        0,
+        1,
+        u64::MAX,
+        u64::from(u32::MAX),
+        chance.u64(..300),
+        chance.u64(..) >> chance.u32(..64),
+    ];
+    bytes.splice(start..=end, postcard::to_stdvec(&chance.choice(numbers)?).ok()?);
+    postcard::from_bytes(&bytes).ok()
+}
+
+fn damaged(mut records: Vec<Record>, chance: &mut fastrand::Rng) -> Vec<u8> {
+    let tags: Vec<_> =
+        records.iter().map(|record| postcard::to_stdvec(record).unwrap()[0]).collect();
+    for _ in 0..chance.usize(1..12) {
+        // The rare kinds of record get their share too.
+        let (first, tag) = (chance.usize(..records.len()), chance.u8(..=Record::LAST_TAG));
+        let has_tag = |at: &usize| tags[*at] == tag;
+        let at = (first..records.len())
+            .chain(0..first)
+            .find(has_tag)
+            .filter(|_| chance.bool())
+            .unwrap_or(first);
+        match chance.u8(..10) {
+            0 => records[at] = Record::Untraced(0),
+            1 => records[chance.usize(at..tags.len())] = records[at].clone(),
+            _ => {
+                records[at] = (0..20)
+                    .find_map(|_| mutated(&records[at], chance))
+                    .unwrap_or(records[at].clone())
+            }
+        }
+    }
+    let mut file = Vec::new();
+    Writer::create(&mut file).append(&records).unwrap();
+    if chance.u8(..8) == 0 {
+        let noise: Vec<_> = (0..chance.usize(1..200)).map(|_| chance.u8(..24)).collect();
+        file.truncate(12);
+        frames::write(&mut file, &lz4_flex::compress_prepend_size(&noise)).unwrap();
+    }
+    file
+}
+
+fn run(command: &str, folder: &Path) -> anyhow::Result<u8> {
+    let words = command.split(' ').map(|word| {
+        word.replace("TRACE", &folder.join("trace").to_string_lossy())
+            .replace("OUT", &folder.join("out").to_string_lossy())
+    });
+    crate::dispatch(Cli::parse_from(["memanalyze".into()].into_iter().chain(words)))
+}
+
+/// While it lasts, what the commands print goes nowhere.
+struct Quiet([OwnedFd; 2]);
+
+impl Quiet {
+    fn begin() -> Self {
+        let kept =
+            [stdio::stdout(), stdio::stderr()].map(|stream| rustix::io::dup(stream).unwrap());
+        let nowhere = std::fs::File::create("/dev/null").unwrap();
+        stdio::dup2_stdout(&nowhere).and(stdio::dup2_stderr(&nowhere)).unwrap();
+        Self(kept)
+    }
+}
+
+impl Drop for Quiet {
+    fn drop(&mut self) {
+        _ = stdio::dup2_stdout(&self.0[0]).and(stdio::dup2_stderr(&self.0[1]));
+    }
+}
+
+#[test]
+fn no_damage_makes_a_command_panic() {
+    let mut reader = Reader::new(SAMPLE).unwrap();
+    let records: Vec<_> =
+        std::iter::from_fn(|| reader.next_frame().unwrap().ok()).flatten().collect();
+    let folder = tempfile::tempdir().unwrap();
+    let _quiet = Quiet::begin();
+    std::fs::write(folder.path().join("trace"), SAMPLE).unwrap();
+    for command in COMMANDS {
+        run(command, folder.path()).unwrap_or_else(|error| panic!("{command}: {error}"));
+    }
+
+    let cases = std::env::var("FUZZ_CASES").map_or(60, |cases| cases.parse().unwrap());
+    let panicked = (0..cases).filter(|seed| {
+        std::fs::write(
+            folder.path().join("trace"),
+            damaged(records.clone(), &mut fastrand::Rng::with_seed(*seed)),
+        )
+        .unwrap();
+        let some =
+            COMMANDS.iter().skip(*seed as usize % 4).step_by(4).chain(&["report TRACE -o OUT"]);
+        some.into_iter()
+            .any(|command| std::panic::catch_unwind(|| run(command, folder.path())).is_err())
+    });
+    assert_eq!(panicked.collect::<Vec<_>>(), [0; 0], "the seeds that did");
+}

@@ -1,0 +1,19 @@
+//! Findings in the formats of other tools: a file for each.
+
+pub mod csv;
+pub mod folded;
+pub mod perfetto;
+pub mod pprof;
+pub mod snapshot;
+pub mod tensorboard;
+
+use crate::findings::stacks::Stack;
+
+/// What lies below a stack's last frame.
+fn leaf(stack: &Stack) -> Option<&str> {
+    match &stack.place.operator {
+        _ if stack.is_import => Some("(imports)"),
+        None if stack.place.stack.is_empty() => Some("(no Python frame)"),
+        operator => operator.as_deref(),
+    }
+}

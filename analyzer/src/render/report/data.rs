@@ -1,0 +1,76 @@
+//! What the page's script draws: timelines and flame graphs.
+
+use serde_json::{Value, json};
+
+use crate::findings::dossier::Dossier;
+use crate::findings::flame::{Flame, Part};
+use crate::findings::stacks::Moment;
+use crate::findings::timeline::Timeline;
+use crate::findings::{Place, PoolSummary, Process};
+use crate::render::svg::css_colour;
+use crate::render::words;
+
+/// Each halving leaves fewer of both, and less of each.
+pub fn all(dossier: &Dossier<'_>, halvings: u32) -> Value {
+    let (count, is_alone) = ((12 >> (halvings / 2)).max(1), dossier.summary.processes.len() == 1);
+    let timelines = dossier.timelines(2100 >> halvings).take(count);
+    let flames = dossier.flames.iter().take(count).map(|(moment, pool, root)| {
+        let name =
+            format!("{pool} at {}", if *moment == Moment::Peak { "its peak" } else { "the end" });
+        json!({"name": name, "root": flame(root, root.bytes / (400 >> halvings))})
+    });
+    json!({
+        "timelines": timelines.map(|(process, pool, found)| timeline((process, is_alone), pool, &found)).collect::<Vec<_>>(),
+        "flames": flames.collect::<Vec<_>>(),
+    })
+}
+
+fn site(place: Option<&Place>) -> Value {
+    json!({
+        "line": place.map_or("imports".into(), |place| words::fit_end(&words::line(place), 60)),
+        "code": place.map(|place| words::fit(&words::code(place), 160)),
+        "colour": place.and_then(|place| css_colour(place.number)),
+    })
+}
+
+fn timeline(
+    (process, is_alone): (&Process, bool),
+    pool: &PoolSummary,
+    timeline: &Timeline,
+) -> Value {
+    let with = |place, name: &str, value: Value| {
+        let mut row = site(place);
+        row[name] = value;
+        row
+    };
+    let spans = timeline
+        .spans
+        .iter()
+        .map(|span| [span.end_ns / 1000, span.steps, span.end_bytes, span.high_bytes]);
+    let at_peak = pool.peak.rows.iter().take(20).map(|row| (Some(&row.place), row.amount.bytes));
+    let at_peak = at_peak.chain([(None, pool.peak.imports.bytes)]);
+    json!({
+        "name": if is_alone { pool.pool.to_string() } else { format!("{} of pid {}", pool.pool, process.pid) },
+        "about": words::about(pool.estimated),
+        "spans": spans.collect::<Vec<_>>(),
+        "sites": timeline.sites.iter().map(|track| with(track.place.as_ref(), "changes", json!(track.changes))).collect::<Vec<_>>(),
+        "peak": {
+            "span": timeline.spans.iter().position(|span| span.high_bytes == pool.peak_bytes),
+            "text": words::peak(pool),
+            "bytes": pool.peak_bytes,
+            "sites": at_peak.map(|(place, bytes)| with(place, "bytes", json!(bytes))).collect::<Vec<_>>(),
+        },
+    })
+}
+
+fn flame(node: &Flame, least_bytes: u64) -> Value {
+    let own = if let Part::Frame(frame) = &node.part { Some(frame) } else { None };
+    let children = node.children.iter().filter(|child| child.bytes >= least_bytes);
+    json!({
+        "name": words::fit(&words::part(&node.part), 100),
+        "code": own.map(|frame| words::fit(frame.source.as_deref().unwrap_or_default(), 160)),
+        "colour": css_colour(node.site),
+        "bytes": node.bytes,
+        "children": children.map(|child| flame(child, least_bytes)).collect::<Vec<_>>(),
+    })
+}

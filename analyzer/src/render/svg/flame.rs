@@ -1,0 +1,66 @@
+//! A flame graph that hangs from the top: each box is as wide as the bytes that were made below it.
+
+use plotters::prelude::*;
+
+use super::{
+    Area, Drawn, FAINT, GRID, INK, MARGIN, NEUTRAL, WIDTH, colour_of_site, document, font, middle,
+};
+use crate::findings::flame::{Flame, Part};
+use crate::render::units::size;
+use crate::render::words;
+
+const ROW_HEIGHT: i32 = 24;
+const LETTER_WIDTH: f64 = 6.8;
+
+pub fn draw(root: &Flame, subject: &str) -> Drawn<String> {
+    let whole = format!("the {} peak of {}", size(root.bytes), words::part(&root.part));
+    let title = match root.widest() {
+        Some(frame) => {
+            format!("{} of {whole} lies under {}", size(frame.bytes), words::part(&frame.part))
+        }
+        None => format!("No line of yours is behind most of {whole}"),
+    };
+    let height = (ROW_HEIGHT * root.levels() as i32) as u32;
+    document((&title, subject), &[height + 8, 24], |index, area| match index {
+        0 => boxes(
+            area,
+            root,
+            (f64::from(MARGIN), 4),
+            f64::from(WIDTH as i32 - 2 * MARGIN) / root.bytes as f64,
+        ),
+        _ => {
+            let key = "Width is bytes, and calls go downwards. A pale box is an operator, imports, or a library's frames folded into one.";
+            area.draw_text(key, &font(14, &FAINT), (MARGIN, 4))
+        }
+    })
+}
+
+fn boxes(area: &Area<'_>, node: &Flame, (mut x, y): (f64, i32), pixels_per_byte: f64) -> Drawn {
+    let width = node.bytes as f64 * pixels_per_byte;
+    let colour = match node.part {
+        Part::Frame(_) if colour_of_site(node.site) != NEUTRAL => {
+            colour_of_site(node.site).mix(0.6)
+        }
+        Part::Frame(_) => NEUTRAL.mix(0.6),
+        _ => GRID.mix(1.0),
+    };
+    area.draw(&Rectangle::new(
+        [(x as i32, y), ((x + width) as i32 - 1, y + ROW_HEIGHT - 2)],
+        colour.filled(),
+    ))?;
+    let (name, letters) = (words::part(&node.part), ((width - 8.0) / LETTER_WIDTH) as usize);
+    if letters >= 4 {
+        let full = format!("{name}  {}", size(node.bytes));
+        let label = words::fit(if full.len() <= letters { &full } else { &name }, letters);
+        area.draw_text(
+            &label,
+            &font(14, &INK).pos(middle()),
+            (x as i32 + 4, y + ROW_HEIGHT / 2 - 1),
+        )?;
+    }
+    for child in &node.children {
+        boxes(area, child, (x, y + ROW_HEIGHT), pixels_per_byte)?;
+        x += child.bytes as f64 * pixels_per_byte;
+    }
+    Ok(())
+}
