@@ -24,7 +24,9 @@ def build_wheel(
     metadata_directory: str | None = None,
 ) -> str:
     if not shutil.which("cargo"):
-        sys.exit("Building memshim needs Rust: install it from rustup.rs, or install a built wheel.")
+        sys.exit(
+            "Building memshim needs Rust: install it from rustup.rs, or install a built wheel."
+        )
     os.environ["CARGO_ZIGBUILD_PYTHON_PATH"] = sys.executable
     folder = Path(os.environ.get("CARGO_TARGET_DIR", "target"))
     shim = ["cargo-zigbuild", "zigbuild", "--release", "--locked", "--package=memshim"]

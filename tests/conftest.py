@@ -78,3 +78,20 @@ def puppet():
     puppet.process.kill()
     if recorder := recorder_of():
         os.kill(recorder, signal.SIGCONT)
+
+
+@pytest.fixture(scope="session")
+def planted(tmp_path_factory):
+    """The trace of jobs/planted.py."""
+    trace = tmp_path_factory.mktemp("planted") / "trace.bin"
+    record(sys.executable, TESTS / "jobs/planted.py", MEMSHIM_OUT=trace)
+    return trace
+
+
+@pytest.fixture(scope="session")
+def strange(tmp_path_factory):
+    """The trace of a leaking job whose file, function and module have names that look like code."""
+    folder = tmp_path_factory.mktemp("strange")
+    (folder / "job.py").write_text((TESTS / "jobs/strange.py").read_text())
+    record(sys.executable, folder / "job.py", "</title><b>", MEMSHIM_OUT=folder / "trace.bin")
+    return folder / "trace.bin"

@@ -30,14 +30,14 @@ def environment(**variables):
     return {**clean, "OMP_NUM_THREADS": "1", **{k: str(v) for k, v in variables.items()}}
 
 
-def run(*command, check=True, **variables):
+def run(*command, check=True, timeout=400, **variables):
     done = subprocess.run(
         [str(part) for part in command],
         env=environment(**variables),
         capture_output=True,
         text=True,
         errors="replace",
-        timeout=400,
+        timeout=timeout,
     )
     assert done.returncode == 0 or not check, done.stdout + done.stderr
     return done

@@ -5,9 +5,11 @@ import os
 import pty
 import re
 import signal
+import struct
 import subprocess
 import sys
 import unicodedata
+import zlib
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -224,3 +226,46 @@ def test_run_passes_on_a_request_to_stop():
 def test_an_exported_preload_does_not_displace_the_trace_being_read(trace):
     assert run(MEMANALYZE, trace, LD_PRELOAD=SHIM).stdout == text()
     assert sorted(os.listdir()) == ["job.py", "trace.bin"]
+
+
+def varint(number):
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + varint(number >> 7)
+
+
+def frame(record, claimed_size=None):
+    """One record, in a block of lz4 that has only literals."""
+    data = struct.pack("<I", len(record)) + record
+    more, last = divmod(len(data) - 15, 255)
+    head = bytes([len(data) << 4]) if len(data) < 15 else b"\xf0" + b"\xff" * more + bytes([last])
+    payload = struct.pack("<I", claimed_size or len(data)) + head + data
+    return struct.pack("<II", len(payload), zlib.crc32(payload)) + payload
+
+
+def name_of(length):
+    return frame(b"\x02\x00\x01" + varint(length) + b"x" * length)
+
+
+def stack_of(depth):
+    return frame(b"\x03\x00" + varint(depth) + b"".join(varint(n) + b"\x02" for n in range(depth)))
+
+
+@pytest.mark.parametrize(
+    ("ending", "state"),
+    [
+        (lambda: name_of(1024), "cut"),
+        (lambda: name_of(1025), "damaged"),
+        (lambda: stack_of(2048), "cut"),
+        (lambda: stack_of(2049), "damaged"),
+        (lambda: stack_of(1_000_000), "damaged"),
+        (lambda: frame(b"\x02\x00" + varint(1 << 60)), "damaged"),
+        (lambda: frame(b"\x09\x00", claimed_size=0xFFFF_FFFF), "damaged"),
+        (lambda: struct.pack("<II", 0xFFFF_FFFF, 0) + bytes(99), "damaged"),
+    ],
+)
+def test_input_past_a_limit_is_refused_within_little_memory(ending, state):
+    whole = b"\x89memshim\r\n\x01\x00" + frame(b"\x01" + bytes(8))
+    Path("file").write_bytes(whole + ending())
+    done = run("prlimit", f"--as={256 << 20}", "--cpu=5", MEMANALYZE, "file", "--json")
+    found = json.loads(done.stdout)
+    assert (found["state"], len(found["processes"])) == (state, 1)
+    assert state == "cut" or found["ends_at_byte"] == len(whole)

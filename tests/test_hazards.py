@@ -100,10 +100,10 @@ def test_another_allocator_behind_us_is_recorded_and_one_in_front_is_reported(li
 
 # It keeps blocks under ever new stacks, so that its trace and its journal grow fast.
 GROWING = """
-import sys
+import os, sys
 kept = []
 for index in range(int(sys.argv[1])):
-    exec(compile("kept.append(bytes(600))", f"{hash(str(index))}" * 9, "exec"))
+    exec(compile("kept.append(bytes(600))", os.urandom(400).hex(), "exec"))
 print("output"); sys.exit(9)
 """
 
@@ -135,7 +135,7 @@ def test_a_folder_that_cannot_take_a_ring_gets_one_line(mounts, cause):
 
 
 def test_a_disk_that_fills_up_stops_the_recorder_and_not_the_job():
-    said, _ = in_own_mounts("mount -t tmpfs -o size=13m none small", 150_000)
+    said, _ = in_own_mounts("mount -t tmpfs -o size=13m none small", 15_000)
     assert "the recorder stopped" in said and "os error 28" in said
     assert '"state": "unsealed"' in Path("found").read_text()
 
@@ -149,7 +149,7 @@ def test_a_small_dev_shm_is_left_to_the_job():
 
 
 def test_a_limit_on_the_size_of_files_stops_the_recorder_and_not_the_job():
-    said, _ = in_own_mounts("ulimit -f 9000", 150_000)
+    said, _ = in_own_mounts("ulimit -f 9000", 15_000)
     assert "the recorder stopped" in said
 
 

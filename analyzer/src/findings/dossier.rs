@@ -1,7 +1,6 @@
 //! Every finding about a run's main process, worked out once for the charts and the report.
 
 use memshim_trace::model::Trace;
-use memshim_trace::pool::Pool;
 
 use super::flame::Flame;
 use super::resident::tree::Tree;
@@ -19,7 +18,7 @@ pub struct Dossier<'a> {
     pub main: Option<&'a Process>,
     pub tree: Tree,
     /// For each telling pool, at its peak and at the end.
-    pub flames: Vec<(Moment, Pool, Flame)>,
+    pub flames: Vec<(Moment, &'a PoolSummary, Flame)>,
     /// These are of tensors. The step is the peak's.
     pub step: Option<Step>,
     pub modules: Vec<Module>,
@@ -42,12 +41,13 @@ impl<'a> Dossier<'a> {
         for (main, moment) in
             main.into_iter().flat_map(|main| [(main, Moment::Peak), (main, Moment::End)])
         {
-            for pool in main.telling_pools().into_iter().map(|own| own.pool) {
-                let question = Question { pid: Some(main.pid), pool: Some(pool.kind), ..question };
+            for pool in main.telling_pools() {
+                let question =
+                    Question { pid: Some(main.pid), pool: Some(pool.pool.kind), ..question };
                 flames.push((
                     moment,
                     pool,
-                    Flame::of(&stacks::of(trace, question, moment), pool, summary),
+                    Flame::of(&stacks::of(trace, question, moment), pool.pool, summary),
                 ));
             }
         }

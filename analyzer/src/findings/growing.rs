@@ -1,6 +1,6 @@
 //! Which sites are growing now? This is a glance, and no verdict: warm-up grows too.
 //!
-//! A site's floor in the latest stretch of time is compared with its floor in the stretch before.
+//! A site grows if its floor has risen from each of the last three stretches of time to the next.
 
 use std::collections::HashMap;
 
@@ -12,7 +12,7 @@ use super::Symbols;
 use super::pools::is_estimated;
 use super::sites::{Place, Sites};
 
-/// A stretch is a quarter of the program's age, and at most this.
+/// A stretch is an eighth of the program's age, and at most this.
 const LONGEST_NS: u64 = 60_000_000_000;
 
 pub struct Growing {
@@ -35,25 +35,15 @@ pub fn of(trace: &Trace, count: usize) -> Vec<Growing> {
     all
 }
 
-/// The floor of each context that changed, in both stretches.
-fn floors(program: &Program, now_ns: u64, stretch_ns: u64) -> HashMap<(Pool, ContextId), [u64; 2]> {
-    let points = program.history.points();
-    let first_after = |back_ns: u64| {
-        points.partition_point(|point| point.end_ns.saturating_add(back_ns) <= now_ns)
-    };
-    let middle = first_after(stretch_ns);
-    let mut floors = HashMap::<_, [u64; 2]>::new();
-    for (index, point) in points.iter().enumerate().skip(first_after(2 * stretch_ns)) {
-        for (pool, level) in
-            point.pools.iter().flat_map(|own| own.levels.iter().map(|level| (own.pool, level)))
-        {
-            let [before, now] =
-                floors.entry((pool, level.context)).or_insert([level.opening.bytes; 2]);
-            if index < middle {
-                (*before, *now) = (level.floor.bytes.min(*before), level.live.bytes);
-            } else {
-                *now = level.floor.bytes.min(*now);
-            }
+/// The floor of each context that changed, in each stretch.
+fn floors(program: &Program, now_ns: u64, stretch_ns: u64) -> HashMap<(Pool, ContextId), [u64; 3]> {
+    let mut floors = HashMap::<_, [u64; 3]>::new();
+    for point in program.history.points() {
+        let Some(stretch) = 2usize.checked_sub((now_ns.saturating_sub(point.end_ns) / stretch_ns) as usize) else { continue };
+        for (pool, level) in point.pools.iter().flat_map(|own| own.levels.iter().map(|level| (own.pool, level))) {
+            let floors = floors.entry((pool, level.context)).or_insert([level.opening.bytes; 3]);
+            floors[stretch] = floors[stretch].min(level.floor.bytes);
+            floors[stretch + 1..].fill(level.live.bytes);
         }
     }
     floors
@@ -61,17 +51,18 @@ fn floors(program: &Program, now_ns: u64, stretch_ns: u64) -> HashMap<(Pool, Con
 
 fn of_program(sites: &Sites<'_>, now_ns: u64, count: usize) -> Vec<Growing> {
     let program = sites.program;
-    let stretch_ns = (now_ns.saturating_sub(program.identity.started_ns) / 4).clamp(1, LONGEST_NS);
-    let mut gains = HashMap::<_, (f64, (u64, ContextId))>::new();
-    for ((pool, context), [before, now]) in floors(program, now_ns, stretch_ns) {
+    let stretch_ns = (now_ns.saturating_sub(program.identity.started_ns) / 8).clamp(1, LONGEST_NS);
+    let mut gains = HashMap::<_, ([f64; 2], (u64, ContextId))>::new();
+    for ((pool, context), [first, before, now]) in floors(program, now_ns, stretch_ns) {
         let origin = sites.origin(context);
         if !origin.importing && !origin.backing && pool.kind != PoolKind::Mmap {
             let (gain, largest) = gains.entry((pool, origin.key())).or_default();
-            *gain += now as f64 - before as f64;
+            gain[0] += before as f64 - first as f64;
+ gain[1] += now as f64 - before as f64;
             *largest = (*largest).max((now.saturating_sub(before), context));
         }
     }
-    let mut gains: Vec<_> = gains.into_iter().filter(|(_, (gain, _))| *gain > 0.0).collect();
+    let mut gains: Vec<_> = gains.into_iter().map(|(key, ([a, b], largest))| (key, (a.min(b), largest))).filter(|(_, (gain, _))| *gain > 0.0).collect();
     gains.sort_by(|(_, (a, _)), (_, (b, _))| b.total_cmp(a));
     let growing = gains.into_iter().take(count).map(|((pool, _), (gain, (_, context)))| Growing {
         pid: program.identity.pid,

@@ -45,6 +45,23 @@ pub struct Span {
 }
 
 impl PoolSummary {
+    /// The time worth drawing: all of it, unless the pool was empty for most of the run.
+    pub fn busy_ns(&self) -> std::ops::Range<u64> {
+        let ends = |least_bytes: u64| {
+            let mut busy = self.timeline.iter().filter(|span| span.high_bytes >= least_bytes);
+            let first = busy.clone().next()?;
+            Some(first.start_ns..busy.next_back()?.end_ns.max(first.start_ns))
+        };
+        let all = ends(0).unwrap_or_default();
+        let busy = ends(1)
+            .filter(|busy| busy.end - busy.start < (all.end - all.start) / 3);
+        busy.map_or(all.clone(), |busy| {
+            let margin_ns = ((busy.end - busy.start) / 8).max(5_000_000);
+            busy.start.saturating_sub(margin_ns).max(all.start)
+                ..busy.end.saturating_add(margin_ns).min(all.end)
+        })
+    }
+
     /// Its highest level in each of `count` equal stretches of time.
     pub fn over_time(&self, count: usize) -> Vec<u64> {
         let Some((first, last)) = self.timeline.first().zip(self.timeline.last()) else {

@@ -18,7 +18,7 @@ use memshim_trace::ring::clock::{Clock, Source};
 use super::{Run, environment, spawn};
 use crate::recording::heap::Mode as Heap;
 use crate::say::say;
-use crate::symbols::{self, Library};
+use crate::symbols::Library;
 
 /// Hands the run down to children: a hash of `MEMSHIM_OUT`, a colon, and the spool. A child that
 /// is given another `MEMSHIM_OUT` thus starts a run of its own. With no spool, recording is off.
@@ -45,7 +45,7 @@ fn run_prefix(out: &Path) -> String {
 /// The run, and the root's ring if this program has started it. `None` to run untraced.
 pub fn start() -> Option<(Run, Option<RingFile>)> {
     // Under an exported LD_PRELOAD, memanalyze would displace the trace that it is about to read.
-    if symbols::global(c"memshim_stay_idle").is_some() {
+    if std::env::current_exe().is_ok_and(|program| program.ends_with("memanalyze")) {
         return None;
     }
     let out = path_in("MEMSHIM_OUT").unwrap_or(Path::new("trace.bin"));

@@ -14,10 +14,10 @@ use crate::render::words;
 pub fn all(dossier: &Dossier<'_>, halvings: u32) -> Value {
     let (count, is_alone) = ((12 >> (halvings / 2)).max(1), dossier.summary.processes.len() == 1);
     let timelines = dossier.timelines(2100 >> halvings).take(count);
-    let flames = dossier.flames.iter().take(count).map(|(moment, pool, root)| {
+    let flames = dossier.flames.iter().take(count).map(|(moment, PoolSummary { pool, estimated, .. }, root)| {
         let name =
             format!("{pool} at {}", if *moment == Moment::Peak { "its peak" } else { "the end" });
-        json!({"name": name, "root": flame(root, root.bytes / (400 >> halvings))})
+        json!({"name": name, "about": words::about(*estimated), "root": flame(root, root.bytes / (400 >> halvings))})
     });
     json!({
         "timelines": timelines.map(|(process, pool, found)| timeline((process, is_alone), pool, &found)).collect::<Vec<_>>(),
@@ -52,6 +52,7 @@ fn timeline(
     json!({
         "name": if is_alone { pool.pool.to_string() } else { format!("{} of pid {}", pool.pool, process.pid) },
         "about": words::about(pool.estimated),
+        "busy": [pool.busy_ns().start / 1000, pool.busy_ns().end / 1000],
         "spans": spans.collect::<Vec<_>>(),
         "sites": timeline.sites.iter().map(|track| with(track.place.as_ref(), "changes", json!(track.changes))).collect::<Vec<_>>(),
         "peak": {

@@ -2,7 +2,7 @@
 
 use super::{MARK, cards, tables};
 use crate::findings::dossier::Dossier;
-use crate::render::{cause_words, words};
+use crate::render::words;
 
 const ROWS: usize = 12;
 
@@ -26,7 +26,7 @@ fn row(cells: impl Iterator<Item = String>) -> String {
 pub fn markdown(dossier: &Dossier<'_>, charts: &[(&str, String)]) -> String {
     let summary = dossier.summary;
     let [title, command, facts] =
-        [cause_words::headline(summary), words::command(&summary.command), words::facts(summary)]
+        [super::title(dossier), words::command(&summary.command), words::facts(summary)]
             .map(|text| plain(&text));
     let mut page = format!("# {title}\n\nCommand: {command}\n\n{facts}\n");
     for card in cards(dossier) {

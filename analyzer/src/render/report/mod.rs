@@ -26,6 +26,24 @@ struct Card {
     details: Vec<(String, String)>,
 }
 
+/// The worst finding, or else the peak.
+fn title(dossier: &Dossier<'_>) -> String {
+    let headline = cause_words::headline(dossier.summary);
+    let pool = dossier.main.and_then(|main| main.telling_pools().first().copied());
+    match pool.filter(|_| headline == words::no_leak(dossier.main).0) {
+        Some(pool) => {
+            let more = if headline == "Too short" { " to find leaks" } else { "" };
+            format!(
+                "{headline}{more}. The peak of {} is {}{}",
+                pool.pool,
+                words::about(pool.estimated),
+                super::units::size(pool.peak_bytes)
+            )
+        }
+        None => headline,
+    }
+}
+
 fn cards(dossier: &Dossier<'_>) -> Vec<Card> {
     let mut cards = Vec::<Card>::new();
     for Passage { tone, heading, text } in text::passages(dossier.summary, 10).into_iter().take(200)
@@ -86,12 +104,16 @@ pub fn page(dossier: &Dossier<'_>, charts: &[(&str, String)]) -> anyhow::Result<
     let (summary, cards, mut halvings) = (dossier.summary, cards(dossier), 0);
     loop {
         let mut room_bytes = (MOST_BYTES / 2) >> halvings;
-        let charts = charts.iter().map(|(name, svg)| {
-            let left = room_bytes.checked_sub(svg.len()).inspect(|left| room_bytes = *left);
-            (*name, left.map(|_| svg.as_str()))
-        });
+        // With no leak, that chart repeats the next.
+        let charts = charts
+            .iter()
+            .filter(|(name, _)| *name != "leaks.svg" || !summary.leaks.is_empty())
+            .map(|(name, svg)| {
+                let left = room_bytes.checked_sub(svg.len()).inspect(|left| room_bytes = *left);
+                (*name, left.map(|_| svg.as_str()))
+            });
         let page = Page {
-            title: words::fit(&cause_words::headline(summary), 200),
+            title: words::fit(&title(dossier), 200),
             command: words::fit(&words::command(&summary.command), 300),
             facts: words::facts(summary),
             cards: &cards,

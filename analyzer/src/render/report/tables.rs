@@ -95,15 +95,16 @@ impl Maker {
             let all = own
                 .chain([(None, moment(pool).imports)])
                 .filter(|(_, amount)| *amount != Amount::ZERO);
-            all.map(move |(place, amount)| (*pool, place, amount))
+            all.enumerate().map(move |(rank, (place, amount))| (*pool, place, amount, rank))
         });
         let mut rows: Vec<_> = rows.collect();
-        rows.sort_by_key(|(_, _, amount)| std::cmp::Reverse(amount.bytes));
+        // Pool by pool, and each gets its share of the rows.
+        rows.sort_by_key(|(_, place, _, rank)| place.is_some() && rank + 1 >= self.0 / pools.len());
         self.add(
             name,
             ["size", "blocks", "pool", "where", "code"],
             rows,
-            |(pool, place, amount)| {
+            |(pool, place, amount, _)| {
                 [
                     bytes(Some(amount.bytes), pool.estimated),
                     number(words::blocks(pool.is_sampled, amount.blocks)),

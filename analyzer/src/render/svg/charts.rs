@@ -63,8 +63,10 @@ impl Charts {
         let mut charts = Self::new(command, &dossier.summary.warnings, true);
         let Some(main) = dossier.main else { return Ok(charts) };
         charts.summary(dossier.summary, main, rows)?;
-        if let Some((_, _, first)) = dossier.flames.first() {
-            charts.add("flame.svg", |subject| flame::draw(first, subject))?;
+        if let Some((_, pool, first)) = dossier.flames.first() {
+            charts.add("flame.svg", |subject| {
+                flame::draw(first, words::about(pool.estimated), subject)
+            })?;
         }
         charts.processes(&dossier.tree, None)?;
         charts.step(dossier.step.as_ref())?;

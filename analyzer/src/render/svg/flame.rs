@@ -12,11 +12,15 @@ use crate::render::words;
 const ROW_HEIGHT: i32 = 24;
 const LETTER_WIDTH: f64 = 6.8;
 
-pub fn draw(root: &Flame, subject: &str) -> Drawn<String> {
-    let whole = format!("the {} peak of {}", size(root.bytes), words::part(&root.part));
+pub fn draw(root: &Flame, about: &str, subject: &str) -> Drawn<String> {
+    let whole = format!("the {about}{} peak of {}", size(root.bytes), words::part(&root.part));
     let title = match root.widest() {
         Some(frame) => {
-            format!("{} of {whole} lies under {}", size(frame.bytes), words::part(&frame.part))
+            format!(
+                "{about}{} of {whole} lies under {}",
+                size(frame.bytes),
+                words::part(&frame.part)
+            )
         }
         None => format!("No line of yours is behind most of {whole}"),
     };
@@ -24,7 +28,7 @@ pub fn draw(root: &Flame, subject: &str) -> Drawn<String> {
     document((&title, subject), &[height + 8, 24], |index, area| match index {
         0 => boxes(
             area,
-            root,
+            (root, about),
             (f64::from(MARGIN), 4),
             f64::from(WIDTH as i32 - 2 * MARGIN) / root.bytes as f64,
         ),
@@ -35,7 +39,12 @@ pub fn draw(root: &Flame, subject: &str) -> Drawn<String> {
     })
 }
 
-fn boxes(area: &Area<'_>, node: &Flame, (mut x, y): (f64, i32), pixels_per_byte: f64) -> Drawn {
+fn boxes(
+    area: &Area<'_>,
+    (node, about): (&Flame, &str),
+    (mut x, y): (f64, i32),
+    pixels_per_byte: f64,
+) -> Drawn {
     let width = node.bytes as f64 * pixels_per_byte;
     let colour = match node.part {
         Part::Frame(_) if colour_of_site(node.site) != NEUTRAL => {
@@ -50,7 +59,7 @@ fn boxes(area: &Area<'_>, node: &Flame, (mut x, y): (f64, i32), pixels_per_byte:
     ))?;
     let (name, letters) = (words::part(&node.part), ((width - 8.0) / LETTER_WIDTH) as usize);
     if letters >= 4 {
-        let full = format!("{name}  {}", size(node.bytes));
+        let full = format!("{name}  {about}{}", size(node.bytes));
         let label = words::fit(if full.len() <= letters { &full } else { &name }, letters);
         area.draw_text(
             &label,
@@ -59,7 +68,7 @@ fn boxes(area: &Area<'_>, node: &Flame, (mut x, y): (f64, i32), pixels_per_byte:
         )?;
     }
     for child in &node.children {
-        boxes(area, child, (x, y + ROW_HEIGHT), pixels_per_byte)?;
+        boxes(area, (child, about), (x, y + ROW_HEIGHT), pixels_per_byte)?;
         x += child.bytes as f64 * pixels_per_byte;
     }
     Ok(())

@@ -94,6 +94,12 @@ fn document(
 
 /// Of the corners in each column of pixels: the first, the lowest, the highest and the last.
 fn by_pixel(chart: &Chart<'_, '_>, corners: &[(f64, f64)]) -> Vec<(f64, f64)> {
+    let (x, mut corners) = (chart.x_range(), corners.to_vec());
+    // Of what lies beyond an edge, the nearest corner moves onto it.
+    corners
+        .truncate(corners.iter().position(|(own, _)| *own > x.end).map_or(usize::MAX, |at| at + 1));
+    corners.drain(..corners.iter().rposition(|(own, _)| *own < x.start).unwrap_or(0));
+    corners.iter_mut().for_each(|(own, _)| *own = own.max(x.start).min(x.end));
     let columns = corners.chunk_by(|a, b| chart.backend_coord(a).0 == chart.backend_coord(b).0);
     let mut kept: Vec<_> = columns
         .flat_map(|column| {

@@ -54,9 +54,8 @@ fn fill(chart: &mut Chart<'_, '_>, outline: &[(f64, f64)], colour: RGBAColor) ->
 /// The outline follows each span's highest value, and the darker area its lowest. However many
 /// events share a pixel, a spike reaches its true height.
 pub fn panel(area: &Area<'_>, summary: &Summary, process: &Process, pool: &PoolSummary) -> Drawn {
-    let ends = pool.timeline.first().zip(pool.timeline.last());
-    let (start, end) =
-        ends.map_or((0.0, 0.0), |(first, last)| (seconds(first.start_ns), seconds(last.end_ns)));
+    let shown = pool.busy_ns();
+    let (start, end) = (seconds(shown.start), seconds(shown.end));
     let (x_name, x_unit) = super::time_unit(end);
     let inner = process.pools.iter().find(|inner| inner.inside == Some(pool.pool));
     let caption = match (pool.inside, inner) {
@@ -96,7 +95,13 @@ pub fn panel(area: &Area<'_>, summary: &Summary, process: &Process, pool: &PoolS
         by_pixel(&chart, &highs),
         if inner.is_some() { FAINT } else { BLUE },
     ))?;
-    marks(&mut chart, x_unit, events(summary, process, pool))?;
+    let mut events = events(summary, process, pool);
+    events.retain(|(at_ns, _, has_line)| {
+        shown.contains(at_ns)
+            || *has_line
+                && pool.timeline.last().is_some_and(|last| last.end_ns <= shown.end.min(*at_ns))
+    });
+    marks(&mut chart, x_unit, events)?;
 
     let peak = (seconds(pool.peak_ns) / x_unit, pool.peak_bytes as f64 / y_unit);
     let (side, shift) = if seconds(pool.peak_ns) > start.midpoint(end) {
@@ -128,7 +133,7 @@ fn events(
     let children = summary
         .processes
         .iter()
-        .filter(|child| child.parent == Some(process.pid) && !child.is_minor());
+        .filter(|child| child.parent == Some(process.pid) && !child.rss.is_empty());
     let forks: Vec<_> = children.map(|child| child.started_ns).collect();
     let mut label = Some(counted(forks.len() as u64, "fork"));
     events.extend(forks.into_iter().map(|at_ns| (at_ns, label.take(), true)));

@@ -2,12 +2,13 @@
 
 const flameSection = document.getElementById("flame");
 
-function showFlame(path) {
+function showFlame(path, about) {
   const boxes = [];
-  const describe = (node) => `${node.name}  ${size(node.bytes)}`;
+  const describe = (node) => `${node.name}  ${about}${size(node.bytes)}`;
   const add = (path, left, width) => {
     const node = path.at(-1);
-    const box = element("button", { textContent: describe(node), onclick: () => showFlame(path) });
+    const box = element("button", { textContent: describe(node) });
+    box.onclick = () => showFlame(path, about);
     box.style = `top: ${26 * (path.length - 1)}px; left: ${left}%; width: ${width}%`;
     if (node.code !== null) {
       box.style.background = `color-mix(in srgb, ${node.colour ?? "var(--neutral)"} 60%, transparent)`;
@@ -34,4 +35,4 @@ function showFlame(path) {
   area.replaceChildren(...boxes.map(([box]) => box));
 }
 
-offer(flameSection, DATA.flames, ({ root }) => showFlame([root]));
+offer(flameSection, DATA.flames, ({ root, about }) => showFlame([root], about));

@@ -19,6 +19,8 @@ class Timeline {
     this.plot.over.append(this.marker);
     this.listen();
     this.choose(pool.peak.span ?? 0);
+    const [min, max] = pool.busy.map((microseconds) => microseconds / 1e6 / this.unitSeconds);
+    if (max > min) this.plot.setScale("x", { min: Math.max(min, this.times[0]), max });
   }
 
   // The highest level, the total, and the coloured sites from the top of their stack down.
