@@ -108,6 +108,13 @@ def wait_for(condition, seconds=30):
     return found
 
 
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().split()[2] != "Z"
+    except OSError:
+        return False
+
+
 def recorder_of(trace="trace.bin"):
     """The pid of the process that has the trace open, or None."""
     wanted = str(Path(trace).resolve())

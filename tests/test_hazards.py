@@ -17,6 +17,7 @@ from harness import (
     compiled,
     environment,
     finished,
+    is_running,
     line_with,
     pool,
     record,
@@ -166,13 +167,6 @@ def test_a_trace_that_is_taken_away_gets_one_line_and_leaves_nothing_behind(harm
     assert cause in said
     wait_for(lambda: not is_running(recorder))
     assert os.listdir() in ([], ["trace.bin"])
-
-
-def is_running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().split()[2] != "Z"
-    except OSError:
-        return False
 
 
 def test_a_trace_that_is_moved_is_written_to_its_end(puppet):

@@ -79,3 +79,14 @@ def test_a_short_helper_that_builds_up_its_data_and_exits_is_no_suspect():
     Path("job.py").write_text(LOOP.format("kept.append(bytes(100_000))"))
     record("sh", "-c", f"{sys.executable} job.py; sleep 5")
     assert summary()["leaks"] == []
+
+
+def test_the_gradients_of_a_leaking_line_are_no_part_of_its_leak():
+    job = "import torch\nmodel, kept = torch.nn.Linear(1000, 1000), []\n"
+    job += "optimizer = torch.optim.SGD(model.parameters(), lr=0.1)\nfor _ in range(100):\n"
+    job += "    optimizer.zero_grad(); out = model(torch.ones(10, 1000)); out.sum().backward()\n"
+    job += "    kept.append(out.detach()); optimizer.step()"
+    record(sys.executable, "-c", job)
+    (leak,) = summary()["leaks"]
+    assert leak["tensors"] == 100
+    assert leak["bytes"] == pytest.approx(100 * 40_000, rel=0.15), "4 MB more with the gradients"

@@ -184,3 +184,11 @@ for _ in range(300):
     }
     assert all("</text><a>&" in chart for chart in words.values())
     assert all(mark in words["step"] for mark in ["forward", "backward", "zero_grad"])
+
+
+def test_weights_that_lie_in_a_mapped_file_make_it_a_parameter():
+    job = "import torch\nmodel = torch.nn.Linear(100, 100); torch.save(model.state_dict(), 'w')\n"
+    job += "model.load_state_dict(torch.load('w', mmap=True), assign=True); model(torch.ones(100))"
+    record(sys.executable, "-c", job)
+    (row,) = table("live", "--at", "end", "--pool", "mapped-tensors")
+    assert (row["role"], row["module"], row["shape"]) == ("parameter", "", None)

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import MEMANALYZE, run, start, text, wait_for
+from harness import MEMANALYZE, is_running, run, start, text, wait_for
 
 JOB = """import os, select, sys, torch
 steady, kept = torch.ones(1 << 20), []
@@ -61,6 +61,13 @@ def test_watch_follows_a_job_to_its_end_and_gives_the_terminal_back(tmux, standi
     tmux.shows("exit 0 +trace complete.*Leak at job.py:8")
     tmux("send-keys", "q")
     tmux.shows("ended with 0.* icanon .* echo ")
+
+
+def test_watch_ends_when_its_terminal_is_closed(tmux, planted):
+    tmux.shell(f"sh -c 'echo $$ > pid; exec memanalyze watch {planted}'")
+    tmux.shows("Growing now")
+    tmux("respawn-pane", "-k")
+    wait_for(lambda: not is_running(int(Path("pid").read_text())))
 
 
 def test_watch_without_a_terminal_says_what_to_use(planted):

@@ -2,20 +2,27 @@
 
 use std::io::{self, IsTerminal};
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, mpsc};
+use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
 use memshim_trace::model::{State, Trace};
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
 
 use crate::findings::resident::tree::Tree;
 use crate::findings::{Question, Summary, growing};
 use crate::render::watch::Screen;
 
 const PERIOD: Duration = Duration::from_secs(1);
+
+enum News {
+    Screen(Screen),
+    Trouble(String),
+    Quit,
+    Nothing,
+}
 
 fn screen(trace: &Trace) -> Screen {
     let summary = Summary::of(trace, Question { fold_imports: true, ..Question::default() });
@@ -30,51 +37,57 @@ pub fn watch(path: &Path) -> anyhow::Result<()> {
         );
     }
     let mut shown = screen(&super::open(path, None)?);
-    let ((sender, screens), path) = (mpsc::sync_channel(0), path.to_owned());
-    std::thread::spawn(move || {
-        let mut pause = PERIOD;
-        loop {
-            std::thread::sleep(pause);
-            let began = Instant::now();
-            let trace = memshim_recorder::open(&path, &|_| {});
-            let is_over =
-                trace.as_ref().is_ok_and(|trace| matches!(trace.state, State::Finished(_)));
-            let next =
-                trace.map(|trace| screen(&trace)).map_err(|error| format!("{path:?} {error}"));
-            // The job needs the machine more than we do.
-            pause = PERIOD.max(4 * began.elapsed());
-            if sender.send(next).is_err() || is_over {
-                break;
-            }
-        }
-    });
-
-    let is_stopped = Arc::new(AtomicBool::new(false));
-    for signal in [SIGHUP, SIGINT, SIGTERM] {
-        signal_hook::flag::register(signal, is_stopped.clone())?;
-    }
+    let mut signals = Signals::new([SIGHUP, SIGINT, SIGTERM])?;
     let mut terminal = ratatui::try_init().context("cannot take over the terminal")?;
-    let mut follow = || -> io::Result<()> {
-        while !is_stopped.load(Ordering::Relaxed) {
-            match screens.try_recv() {
-                Ok(Ok(next)) => shown = next,
-                Ok(Err(trouble)) => shown.trouble = Some(trouble),
-                Err(_) => {}
-            }
-            terminal.draw(|frame| shown.draw(frame))?;
-            if event::poll(PERIOD / 5)?
-                && let Event::Key(key) = event::read()?
-            {
-                let is_interrupt =
-                    key.code == KeyCode::Char('c') && key.modifiers.contains(KeyModifiers::CONTROL);
-                if is_interrupt || matches!(key.code, KeyCode::Char('q') | KeyCode::Esc) {
-                    break;
-                }
-            }
+    // Each source has a thread. The one for keys never returns once the terminal is gone.
+    let ((sender, news), path) = (mpsc::channel(), path.to_owned());
+    let [for_keys, for_signals] = [sender.clone(), sender.clone()];
+    std::thread::spawn(move || follow(&path, &sender));
+    std::thread::spawn(move || while for_keys.send(next_key()).is_ok() {});
+    std::thread::spawn(move || signals.forever().next().map(|_| for_signals.send(News::Quit)));
+    let mut show = || loop {
+        terminal.draw(|frame| shown.draw(frame))?;
+        match news.recv_timeout(PERIOD) {
+            Ok(News::Screen(next)) => shown = next,
+            Ok(News::Trouble(trouble)) => shown.trouble = Some(trouble),
+            Ok(News::Quit) => return io::Result::Ok(()),
+            Ok(News::Nothing) | Err(_) => {}
         }
-        Ok(())
     };
-    let followed = follow();
+    let showed = show();
     _ = ratatui::try_restore();
-    followed.context("cannot use the terminal")
+    showed.context("cannot use the terminal")
+}
+
+/// Until the trace is complete.
+fn follow(path: &Path, sender: &mpsc::Sender<News>) {
+    let mut pause = PERIOD;
+    loop {
+        std::thread::sleep(pause);
+        let began = Instant::now();
+        let trace = memshim_recorder::open(path, &|_| {});
+        let news = match &trace {
+            Ok(trace) => News::Screen(screen(trace)),
+            Err(error) => News::Trouble(format!("{path:?} {error}")),
+        };
+        // The job needs the machine more than we do.
+        pause = PERIOD.max(4 * began.elapsed());
+        if sender.send(news).is_err()
+            || trace.is_ok_and(|trace| matches!(trace.state, State::Finished(_)))
+        {
+            return;
+        }
+    }
+}
+
+fn next_key() -> News {
+    match event::read() {
+        Ok(Event::Key(key)) => match key.code {
+            KeyCode::Char('q') | KeyCode::Esc => News::Quit,
+            KeyCode::Char('c') if key.modifiers.contains(KeyModifiers::CONTROL) => News::Quit,
+            _ => News::Nothing,
+        },
+        Ok(_) => News::Nothing,
+        Err(_) => News::Quit,
+    }
 }

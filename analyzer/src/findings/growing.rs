@@ -39,8 +39,14 @@ pub fn of(trace: &Trace, count: usize) -> Vec<Growing> {
 fn floors(program: &Program, now_ns: u64, stretch_ns: u64) -> HashMap<(Pool, ContextId), [u64; 3]> {
     let mut floors = HashMap::<_, [u64; 3]>::new();
     for point in program.history.points() {
-        let Some(stretch) = 2usize.checked_sub((now_ns.saturating_sub(point.end_ns) / stretch_ns) as usize) else { continue };
-        for (pool, level) in point.pools.iter().flat_map(|own| own.levels.iter().map(|level| (own.pool, level))) {
+        let Some(stretch) =
+            2usize.checked_sub((now_ns.saturating_sub(point.end_ns) / stretch_ns) as usize)
+        else {
+            continue;
+        };
+        for (pool, level) in
+            point.pools.iter().flat_map(|own| own.levels.iter().map(|level| (own.pool, level)))
+        {
             let floors = floors.entry((pool, level.context)).or_insert([level.opening.bytes; 3]);
             floors[stretch] = floors[stretch].min(level.floor.bytes);
             floors[stretch + 1..].fill(level.live.bytes);
@@ -58,11 +64,15 @@ fn of_program(sites: &Sites<'_>, now_ns: u64, count: usize) -> Vec<Growing> {
         if !origin.importing && !origin.backing && pool.kind != PoolKind::Mmap {
             let (gain, largest) = gains.entry((pool, origin.key())).or_default();
             gain[0] += before as f64 - first as f64;
- gain[1] += now as f64 - before as f64;
+            gain[1] += now as f64 - before as f64;
             *largest = (*largest).max((now.saturating_sub(before), context));
         }
     }
-    let mut gains: Vec<_> = gains.into_iter().map(|(key, ([a, b], largest))| (key, (a.min(b), largest))).filter(|(_, (gain, _))| *gain > 0.0).collect();
+    let mut gains: Vec<_> = gains
+        .into_iter()
+        .map(|(key, ([a, b], largest))| (key, (a.min(b), largest)))
+        .filter(|(_, (gain, _))| *gain > 0.0)
+        .collect();
     gains.sort_by(|(_, (a, _)), (_, (b, _))| b.total_cmp(a));
     let growing = gains.into_iter().take(count).map(|((pool, _), (gain, (_, context)))| Growing {
         pid: program.identity.pid,

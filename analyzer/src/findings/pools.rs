@@ -53,8 +53,7 @@ impl PoolSummary {
             Some(first.start_ns..busy.next_back()?.end_ns.max(first.start_ns))
         };
         let all = ends(0).unwrap_or_default();
-        let busy = ends(1)
-            .filter(|busy| busy.end - busy.start < (all.end - all.start) / 3);
+        let busy = ends(1).filter(|busy| busy.end - busy.start < (all.end - all.start) / 3);
         busy.map_or(all.clone(), |busy| {
             let margin_ns = ((busy.end - busy.start) / 8).max(5_000_000);
             busy.start.saturating_sub(margin_ns).max(all.start)

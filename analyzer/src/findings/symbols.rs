@@ -16,8 +16,13 @@ use memshim_trace::model::Trace;
 
 use super::sites::{Frame, text_of};
 
+thread_local! {
+    /// One for all questions, since it takes long to unpack a library's debugging information.
+    static SYMBOLIZER: Symbolizer =
+        Symbolizer::builder().enable_inlined_fns(false).enable_auto_reload(false).build();
+}
+
 pub struct Symbols {
-    symbolizer: Symbolizer,
     run_started_unix_s: u64,
     /// By path and build id.
     is_the_same: RefCell<HashMap<(PathBuf, Vec<u8>), bool>>,
@@ -26,12 +31,20 @@ pub struct Symbols {
 impl Symbols {
     pub fn of(trace: &Trace) -> Self {
         let run_started_unix_s = trace.run.as_ref().map_or(0, |run| run.started_unix_s);
-        let symbolizer =
-            Symbolizer::builder().enable_inlined_fns(false).enable_auto_reload(false).build();
-        Self { symbolizer, run_started_unix_s, is_the_same: RefCell::default() }
+        Self { run_started_unix_s, is_the_same: RefCell::default() }
     }
 
     pub fn frame(&self, library: &[u8], build_id: &[u8], offset: u32) -> Frame {
+        SYMBOLIZER.with(|symbolizer| self.look_up(symbolizer, library, build_id, offset))
+    }
+
+    fn look_up(
+        &self,
+        symbolizer: &Symbolizer,
+        library: &[u8],
+        build_id: &[u8],
+        offset: u32,
+    ) -> Frame {
         let path = Path::new(OsStr::from_bytes(library));
         let mut known = self.is_the_same.borrow_mut();
         let is_the_same = *known
@@ -39,7 +52,7 @@ impl Symbols {
             .or_insert_with(|| self.check(path, build_id));
         let look_up = || {
             let (source, address) = (Source::Elf(Elf::new(path)), Input::VirtOffset(offset.into()));
-            self.symbolizer.symbolize_single(&source, address).ok()?.into_sym()
+            symbolizer.symbolize_single(&source, address).ok()?.into_sym()
         };
         let symbol = is_the_same.then(look_up).flatten();
         let code = symbol.as_ref().and_then(|symbol| symbol.code_info.as_ref());

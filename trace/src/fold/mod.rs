@@ -26,6 +26,7 @@ use crate::context::{Context, ContextId, MAX_CONTEXTS};
 use crate::event::{Event, Note, ThreadToken};
 use crate::gpu::GpuRecord;
 use crate::holder::{Collected, Reach};
+use crate::module::Weight;
 use crate::pool::{Amount, Pool, PoolKind};
 use crate::record::{Interval, Mark, ProgramId, Record};
 use crate::resident::Resident;
@@ -202,9 +203,7 @@ impl Fold {
             Event::Note(Note::Module(module, fact)) => {
                 self.records.push(Record::Module(self.program, self.tree.known(module), fact))
             }
-            Event::Note(Note::Weight { address, weight }) => {
-                self.teller.weight(&self.blocks, address, weight)
-            }
+            Event::Note(Note::Weight { address, weight }) => self.weight(address, weight),
             Event::Note(Note::LookEnds { is_far, took_ns }) => {
                 self.close(None);
                 let look = self.looks.end(
@@ -245,6 +244,26 @@ impl Fold {
             if ends_interval {
                 self.close(Some(Mark::Tick(signal)));
             }
+        }
+    }
+
+    /// Weights that were loaded from a file may all lie within its one mapping, which is then the
+    /// whole model's.
+    fn weight(&mut self, address: u64, weight: Weight) {
+        let within = || {
+            let mut files = self.blocks.of_kind(PoolKind::MappedTensors).take(1024);
+            let (start, _) =
+                files.find(|(start, block)| address.wrapping_sub(*start) < block.size)?;
+            let parts = std::iter::successors(Some(weight.module), |part| {
+                Some(self.tree.node(*part).parent).filter(|parent| parent < part)
+            });
+            let module = parts.filter(|part| *part != ContextId::ROOT).last()?;
+            Some((self.blocks.tensor(start)?, Weight { module, is_parameter: true, shape: None }))
+        };
+        if let Some((tensor, weight)) =
+            self.blocks.tensor(address).map(|tensor| (tensor, weight)).or_else(within)
+        {
+            self.teller.weight(tensor, weight);
         }
     }
 

@@ -87,8 +87,8 @@ impl Teller {
         }
     }
 
-    pub fn weight(&mut self, blocks: &Blocks, address: u64, weight: Weight) {
-        self.chapter.weights.extend(blocks.tensor(address).map(|tensor| (tensor.number, weight)));
+    pub fn weight(&mut self, tensor: Numbered, weight: Weight) {
+        self.chapter.weights.push((tensor.number, weight));
     }
 
     pub fn close(&mut self, end_ns: u64) -> Option<Chapter> {

@@ -186,6 +186,21 @@ fn seconds(ns: u64) -> f64 {
 }
 
 impl Series {
+    /// What it holds after `points` in stacks that held nothing at some moment within them.
+    pub fn passing(&self, sites: &Sites<'_>, points: Range<usize>) -> Amount {
+        let mut stacks = BTreeMap::<ContextId, (bool, Amount)>::new();
+        let levels = sites.program.history.points()[points]
+            .iter()
+            .flat_map(|point| own_levels(sites, point));
+        for (_, level, _) in
+            levels.filter(|(pool, _, site)| (*pool, *site) == (self.pool, self.site))
+        {
+            let (was_empty, live) = stacks.entry(level.context).or_default();
+            (*was_empty, *live) = (*was_empty || level.floor == Amount::ZERO, level.live);
+        }
+        stacks.into_values().filter(|(was_empty, _)| *was_empty).map(|(_, live)| live).sum()
+    }
+
     fn add(&mut self, point: usize, level: &Level) {
         if self.changes.last().is_none_or(|change| change.point != point) {
             let live = self.changes.last().map_or(Amount::ZERO, |change| change.live);

@@ -50,7 +50,8 @@ pub struct Leak {
     /// The pool that has most of the growth.
     pub pool: Pool,
     pub place: Place,
-    /// What the site held at the end of the loop, in each pool and in all. No byte counts twice.
+    /// What the site held at the end of the loop, in each pool and in all, without what each step
+    /// frees again. No byte counts twice.
     pub parts: Vec<(Pool, Amount)>,
     pub amount: Amount,
     pub tensors: u64,
@@ -256,6 +257,11 @@ fn judge(sites: &Sites<'_>, parts: &[&Series], axis: &Axis, ended_well: bool) ->
         return None;
     }
     let until_ns = span.last()?.end_ns;
+    // A line's gradients are alive at the end of each step, and no part of its leak.
+    for (series, amount) in held.iter_mut().filter(|_| axis.counts_steps) {
+        *amount -= series.passing(sites, axis.samples[growth.end].points.clone());
+    }
+    held.retain(|(_, amount)| *amount != Amount::ZERO);
     // A tensor is the surest to be found. Its line's other blocks mostly go where it goes.
     let mut by_promise: Vec<_> = held.iter().map(|(series, _)| *series).collect();
     let has_grown = |series: &Series| {

@@ -7,6 +7,9 @@ use crate::render::words::{clean, fit};
 
 pub const COLUMNS: usize = 100;
 
+/// As wide as a space, and no place to break a line.
+const GLUE: &str = "\u{a0}";
+
 pub const PLAIN: Style = Style::new();
 pub const STRONG: Style = Style::new().bold();
 pub const FAINT: Style = Style::new().dimmed();
@@ -69,12 +72,18 @@ impl Page {
         let tones = [(BAD, Tone::Bad), (GOOD, Tone::Good), (DOUBTFUL, Tone::Doubtful)];
         let tone = tones.into_iter().find(|(own, _)| *own == style).map(|(_, tone)| tone);
         self.passages.push(Passage { tone, heading: heading.trim().into(), text: clean(text) });
-        let (heading, text) = (format!("{heading}  "), clean(text));
+        let units = [" B", " KiB", " MiB", " GiB", " TiB"].into_iter();
+        let text =
+            units.fold(clean(text), |text, unit| text.replace(unit, &unit.replace(' ', GLUE)));
+        let heading = format!("{heading}  ");
         let indent = " ".repeat(heading.len());
         let options = textwrap::Options::new(COLUMNS - heading.len())
             .word_splitter(textwrap::WordSplitter::NoHyphenation);
         for (index, line) in textwrap::wrap(&text, options).iter().enumerate() {
-            self.print(&[(style, if index == 0 { &heading } else { &indent }), (PLAIN, line)]);
+            self.print(&[
+                (style, if index == 0 { &heading } else { &indent }),
+                (PLAIN, &line.replace(GLUE, " ")),
+            ]);
         }
     }
 
