@@ -62,5 +62,6 @@ def test_root_needs_none(checkout):
 
 def test_the_demos_example_shows_its_leak():
     said = run(MEMANALYZE, "run", "--", sys.executable, ROOT / "examples/train.py").stdout
-    (verdict, *_) = re.findall(r"^LEAK.*\)", said, re.MULTILINE)
-    assert verdict in (ROOT / "README.md").read_text()
+    verdict = r"^LEAK  train.py:18 keeps 1 more tensor a step \(\+(\d+) KiB\)"
+    for text in said, (ROOT / "README.md").read_text():
+        assert int(re.search(verdict, text, re.MULTILINE)[1]) == pytest.approx(500, rel=0.01)

@@ -75,6 +75,8 @@ def test_the_verdict_comes_first_and_the_timeline_zooms_and_answers_a_click(visi
     for _ in range(2):
         page.get_by_text("Zoom in").click()
     assert shown_time(page) == pytest.approx(before / 32, rel=0.05)
+    while shown_time(page) > 0.03:
+        page.get_by_text("Zoom in").click()
     over.click(position={"x": box["width"] * 0.05, "y": 50})
     steps = int(re.search(r"after step (\d+)", page.locator("#timeline h3").inner_text())[1])
     assert alive(page)[LEAKS] in (steps * 40_000, (steps + 1) * 40_000)

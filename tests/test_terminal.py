@@ -56,7 +56,7 @@ def test_watch_follows_a_job_to_its_end_and_gives_the_terminal_back(tmux, standi
         wait_for(lambda: int(tmux.shows(r"([\d,]+) steps")[1].replace(",", "")) > steps)
         for width, height in (12, 3), (80, 24):
             tmux("resize-window", "-x", width, "-y", height)
-            tmux.shows("python job")
+            tmux.shows("python job" if height > 3 else r"\S")
         job.communicate()
     tmux.shows("exit 0 +trace complete.*Leak at job.py:8")
     tmux("send-keys", "q")

@@ -35,9 +35,8 @@ def install_and_use(what, **variables):
     assert re.search(r"^LEAK  train.py:18 keeps 1 more tensor a step", said.stdout, re.MULTILINE)
     assert "NOTE" not in said.stdout
     assert "train.py:18" in Path("report/index.html").read_text()
-    assert "my env/lib/libmemshim.so" in run(
-        "sh", "-c", "memanalyze doctor", **user
-    ).stdout.replace("\n", "")
+    found = run("sh", "-c", "memanalyze doctor", **user).stdout
+    assert "myenv/lib/libmemshim.so" in "".join(found.split())
     run("my env/bin/pip", "uninstall", "--yes", "memshim")
     assert not [*Path("my env").rglob("*memshim*"), *Path("my env").rglob("memanalyze")]
 
@@ -67,10 +66,12 @@ def test_both_files_run_on_glibc_2_17(wheel):
     (loader,) = built_once("glibc-2.17", [], make).glob("x86_64-conda-*/sysroot/lib64/ld-2.17.so")
     old, root = [loader, "--library-path", loader.parent], loader.parents[1]
     linking = [f"--sysroot={root}", f"-B{root}/usr/lib64", f"-L{root}/usr/lib64", "-std=gnu11"]
-    job = compiled("known.c", *linking, f"-Wl,--dynamic-linker={loader},-rpath,{loader.parent}")
+    job = compiled("known.c", *linking, f"-Wl,--dynamic-linker={loader}")
     figures = []
     for count in 0, 1000:
-        done = run(job, count, LD_PRELOAD=shim.resolve(), LD_DEBUG="files")
+        done = run(
+            job, count, LD_PRELOAD=shim.resolve(), LD_DEBUG="files", LD_LIBRARY_PATH=loader.parent
+        )
         assert f"calling init: {loader.parent}/libc.so.6" in done.stderr
         found = json.loads(run(*old, analyzer, "trace.bin", "--json").stdout)
         assert (found["state"], len(found["processes"])) == ("complete", 3)

@@ -56,7 +56,18 @@ impl Symbol {
 
 /// The definition that the program's own references get.
 pub fn global(name: &CStr) -> Option<Symbol> {
-    look_up(libc::RTLD_DEFAULT, name)
+    look_up(program(), name)
+}
+
+/// The program's handle, which stands for the global scope. `RTLD_DEFAULT` would search us first,
+/// since we are linked with `-Bsymbolic`, and `dlopen` is not safe this early.
+fn program() -> *mut c_void {
+    unsafe extern "C" {
+        /// `struct r_debug`: a version, and the first of the loader's maps.
+        static _r_debug: [usize; 2];
+    }
+    // SAFETY: the loader sets both before any library's code runs, and never changes that map.
+    unsafe { _r_debug[1] as *mut c_void }
 }
 
 /// The definition behind ours in the global scope.
@@ -76,10 +87,10 @@ pub fn anywhere(name: &CStr, hint: &str) -> Option<Symbol> {
     hinted(name, hint).or_else(|| Library::all().find_map(|library| library.find(name)))
 }
 
-/// `handle` is a pseudo-handle or came from `dlopen`.
+/// `handle` is a pseudo-handle, the program's, or came from `dlopen`.
 fn look_up(handle: *mut c_void, name: &CStr) -> Option<Symbol> {
     let _errno = crate::errno::Keep::new();
-    // SAFETY: `handle` is a pseudo-handle or came from `dlopen`, and `name` is a C string.
+    // SAFETY: `handle` is valid, and `name` is a C string.
     let address = unsafe { real_dlsym()(handle, name.as_ptr()) };
     if address.is_null() {
         clear_error();
@@ -107,7 +118,7 @@ pub fn real_dlsym() -> Dlsym {
                     found(glibcs.function::<Dlsym>()(libc::RTLD_NEXT, c"dlsym".as_ptr()))
                 }
                 // libc has been preloaded in front of us.
-                None => from(libc::RTLD_DEFAULT).filter(|first| !first.is_ours()),
+                None => from(program()).filter(|first| !first.is_ours()),
             }
         });
         real.map_or(find_nothing, |real| real.function())

@@ -18,7 +18,7 @@ use crate::render::watch::Screen;
 const PERIOD: Duration = Duration::from_secs(1);
 
 enum News {
-    Screen(Screen),
+    Screen(Box<Screen>),
     Trouble(String),
     Quit,
     Nothing,
@@ -48,7 +48,7 @@ pub fn watch(path: &Path) -> anyhow::Result<()> {
     let mut show = || loop {
         terminal.draw(|frame| shown.draw(frame))?;
         match news.recv_timeout(PERIOD) {
-            Ok(News::Screen(next)) => shown = next,
+            Ok(News::Screen(next)) => shown = *next,
             Ok(News::Trouble(trouble)) => shown.trouble = Some(trouble),
             Ok(News::Quit) => return io::Result::Ok(()),
             Ok(News::Nothing) | Err(_) => {}
@@ -67,7 +67,7 @@ fn follow(path: &Path, sender: &mpsc::Sender<News>) {
         let began = Instant::now();
         let trace = memshim_recorder::open(path, &|_| {});
         let news = match &trace {
-            Ok(trace) => News::Screen(screen(trace)),
+            Ok(trace) => News::Screen(screen(trace).into()),
             Err(error) => News::Trouble(format!("{path:?} {error}")),
         };
         // The job needs the machine more than we do.

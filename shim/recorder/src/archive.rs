@@ -80,8 +80,7 @@ impl Archive {
     fn begin_draft(&mut self) -> io::Result<()> {
         let (link, covered_bytes) = (self.link(), self.writer.length());
         let run = crate::read_run(&link).ok_or(io::ErrorKind::InvalidData)?;
-        let (path, aim_bytes) =
-            (draft_path(&fs::read_link(&link)?, run.id), self.limit_bytes / 5 * 2);
+        let (path, limit_bytes) = (draft_path(&fs::read_link(&link)?, run.id), self.limit_bytes);
         let to = path.clone();
         let thread = std::thread::Builder::new().spawn(move || {
             let input = || Ok(BufReader::new(File::open(&link)?).take(covered_bytes));
@@ -89,7 +88,7 @@ impl Archive {
                 _ = fs::remove_file(&to);
                 OpenOptions::new().write(true).create_new(true).mode(0o600).open(&to)
             };
-            let writer = memshim_trace::thin::thin(input, output, aim_bytes)?;
+            let writer = memshim_trace::thin::thin(input, output, limit_bytes)?;
             // Or a power cut could leave the name to an empty file.
             writer.output().sync_all().map(|()| writer)
         })?;

@@ -13,6 +13,7 @@ use memshim_trace::ring::clock::Clock;
 /// After a claim, a thread still reads the clock in order so often. Another thread may have looked
 /// just before the claim and read its clock just after, and those readings carry this one past it.
 const SETTLING_EVENTS: u32 = 32;
+const LONGEST_REST: u32 = 255;
 
 /// How many events in a row may be [`Timing::Close`].
 const MOST_CLOSE: u32 = 7;
@@ -38,6 +39,8 @@ pub struct Stamps {
     pub last: Cell<u64>,
     close: Cell<u32>,
     settling: Cell<u32>,
+    /// The chances to claim that it will let pass now, and after its next claim.
+    rest: Cell<(u32, u32)>,
 }
 
 impl Stamps {
@@ -97,9 +100,16 @@ impl Stamps {
         self.last.get()
     }
 
-    /// Call it now and then. It costs the other threads a miss in their caches.
+    /// Call it now and then. A claim costs every other thread a miss in its cache, so one whose
+    /// claims do not last makes them ever more rarely.
     pub fn claim(&self, Alone(alone): &Alone) {
-        if alone.load(Relaxed) & !1 != self.token() {
+        let (rest, longest) = self.rest.get();
+        if alone.load(Relaxed) & !1 == self.token() {
+            self.rest.take();
+        } else if rest > 0 {
+            self.rest.set((rest - 1, longest));
+        } else {
+            self.rest.set((longest, (2 * longest + 1).min(LONGEST_REST)));
             self.settling.set(SETTLING_EVENTS);
             alone.store(self.token() + 1, SeqCst);
         }

@@ -2,7 +2,7 @@
 //!
 //! Totals, peaks with their contents, floors and what is alive stay exact. What goes, in order of
 //! harshness: resolution in time, the middle of the story, and the stacks of programs that have
-//! ended. Both passes stream, so the memory that they take does not grow with the file.
+//! ended. Every pass streams, so the memory that it takes does not grow with the file.
 
 mod intervals;
 mod sieve;
@@ -23,37 +23,50 @@ use crate::resident::Resident;
 /// Each level keeps half as much as the one before.
 const HARSHEST: u32 = 6;
 
-/// Writes the gentlest thinning of `input` that takes no more than `aim_bytes`, or else the
-/// harshest. Each call of `input` and `output` starts them afresh. Returns the writer, at its end.
+/// Writes the gentlest thinning of `input` that leaves three fifths of the room that the harshest
+/// would leave under `limit_bytes`. Each call of `input` and `output` starts them afresh. Returns the
+/// writer, at its end.
 pub fn thin<R: Read, W: Write>(
     input: impl Fn() -> io::Result<R>,
     output: impl Fn() -> io::Result<W>,
-    aim_bytes: u64,
+    limit_bytes: u64,
 ) -> io::Result<Writer<W>> {
     let mut survey = Survey::default();
     each_frame(input()?, |records| {
         records.iter().for_each(|record| survey.note(record));
         Ok(true)
     })?;
-    let mut level = 0;
-    loop {
-        let mut thinner = Thinner::new(survey.plan(level, aim_bytes));
-        let mut writer = Writer::create(output()?);
-        let fits = |length: u64| length <= aim_bytes || level == HARSHEST;
-        each_frame(input()?, |records| {
-            records.into_iter().for_each(|record| thinner.take(record));
-            // Few records at a time would compress badly.
-            if thinner.kept.len() >= 1024 {
-                writer.append(&std::mem::take(&mut thinner.kept))?;
-            }
-            Ok(fits(writer.length()))
-        })?;
-        thinner.flush();
-        if fits(writer.append(&thinner.kept)?) {
+    let least_bytes = pass(input()?, survey.plan(HARSHEST, 0), io::sink(), u64::MAX)?.length();
+    let spare_bytes = limit_bytes.saturating_sub(least_bytes) / 5 * 2;
+    let aim_bytes = least_bytes + spare_bytes;
+    for level in 0..HARSHEST {
+        let writer = pass(input()?, survey.plan(level, spare_bytes), output()?, aim_bytes)?;
+        if writer.length() <= aim_bytes {
             return Ok(writer);
         }
-        level += 1;
     }
+    pass(input()?, survey.plan(HARSHEST, 0), output()?, u64::MAX)
+}
+
+/// Gives up once it has written more than `most_bytes`.
+fn pass<W: Write>(
+    input: impl Read,
+    plans: (Vec<Plan>, u64),
+    output: W,
+    most_bytes: u64,
+) -> io::Result<Writer<W>> {
+    let (mut thinner, mut writer) = (Thinner::new(plans), Writer::create(output));
+    each_frame(input, |records| {
+        records.into_iter().for_each(|record| thinner.take(record));
+        // Few records at a time would compress badly.
+        if thinner.kept.len() >= 1024 {
+            writer.append(&std::mem::take(&mut thinner.kept))?;
+        }
+        Ok(writer.length() <= most_bytes)
+    })?;
+    thinner.flush();
+    writer.append(&thinner.kept)?;
+    Ok(writer)
 }
 
 /// Until the input ends, or `each` returns false.

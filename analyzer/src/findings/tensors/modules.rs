@@ -150,7 +150,8 @@ pub fn of(subject: &Subject<'_>) -> Vec<Module> {
         .max_by_key(|root| activations.most[*root])
         .filter(|root| activations.most[*root] > 0)
     {
-        activations.most[root] += outside_modules(subject, activations.positions[root]);
+        let outside = outside_modules(subject, activations.positions[root]);
+        activations.most[root] = activations.most[root].saturating_add(outside);
     }
 
     // A container such as a `ModuleList` is never called, but its children are.
