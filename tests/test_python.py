@@ -49,16 +49,16 @@ def test_live_means_before_the_teardown(python):
 
 def test_every_object_can_come_from_malloc_while_threads_outlive_the_script(python):
     job = """
-import threading, time
+import os, threading, time
 def spin(depth):
     return [str(number) for number in range(99)] and depth and spin(depth - 1)
 def forever():
     while True: spin(300); __import__("zlib").compress(bytes(9999))
 for _ in range(3): threading.Thread(target=forever, daemon=True).start()
 time.sleep(0.2)
-# CPython 3.10 crashes by itself if a thread wakes within a switch interval of its last free.
+# By then their frames are freed. CPython 3.10 crashes by itself if one wakes still later.
 class Lingers:
-    def __del__(self, sleep=time.sleep): sleep(0.05)
+    def __del__(self, sleep=time.sleep, leave=os._exit): sleep(0.05); leave(0)
 lingers = Lingers()
 """
     record(python, "-c", job, PYTHONMALLOC="malloc", MALLOC_PERTURB_=165)

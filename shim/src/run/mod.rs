@@ -116,6 +116,7 @@ pub fn on_exit(code: c_int) {
     let Some(process) = Process::current().filter(|process| process.is_this_process()) else {
         return;
     };
+    park_threads_that_crash();
     Process::stop();
     let control = &process.run.control;
     let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
@@ -128,7 +129,6 @@ pub fn on_exit(code: c_int) {
     });
     control.wake_recorder();
     if process.file.identity.key == control.manifest.root {
-        park_threads_that_crash();
         // The recorder is a fork of this program, whose file cannot be written until it is gone.
         let is_gone = || control.recorder().is_none_or(|recorder| !recorder.is_alive());
         wait_until(EXIT_WAIT, || {
@@ -148,7 +148,7 @@ pub fn on_exit(code: c_int) {
     }
 }
 
-/// Without us the process would be gone by now. Its other threads still run while we wait, among
+/// Without us the process would be gone by now. Its other threads still run while we work and wait, among
 /// the ruins of the teardown, and their crash must not become the job's exit status.
 fn park_threads_that_crash() {
     static EXITING: AtomicI32 = AtomicI32::new(0);
