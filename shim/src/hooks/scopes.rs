@@ -1,11 +1,14 @@
-//! Spares torch most of the work that our callbacks would cause it. Neither hook records anything.
+//! Spares torch most of the work that our callbacks would cause it. No hook here records anything.
 //!
 //! Two in three operators are called by other operators. We would pass over those, but only after
 //! torch had built a scope for each. So where the callback is ours alone, torch is told of none.
 //!
 //! Around each backward node, torch sets the thread's own callbacks and sorts all callbacks anew.
 //! Nearly always it sets none in place of none.
+//!
+//! To name a node's scope, torch demangles its class, which for half of all nodes is the same one.
 
+use std::ffi::{CStr, c_char};
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -135,5 +138,45 @@ pub unsafe extern "C-unwind" fn set_thread_callbacks(new: *const ThreadCallbacks
         {
             real.function::<unsafe extern "C-unwind" fn(*const ThreadCallbacks)>()(new);
         }
+    }
+}
+
+/// `std::string`, with its text on the heap. The function's `cxx11` tag fixes this layout.
+#[repr(C)]
+pub struct Text {
+    bytes: *mut u8,
+    length: usize,
+    capacity: usize,
+}
+
+/// `c10::demangle`.
+#[unsafe(export_name = "_ZN3c108demangleB5cxx11EPKc")]
+pub unsafe extern "C-unwind" fn demangle(result: *mut Text, name: *const c_char) -> *mut Text {
+    const COMMON: [&CStr; 2] =
+        [c"N5torch8autograd14AccumulateGradE", c"torch::autograd::AccumulateGrad"];
+    static NEW: Lazy = Lazy::new();
+    static REAL: Lazy = Lazy::new();
+    let [mangled, plain] = COMMON;
+    // SAFETY: the mangled names fix the signatures, and the caller gives a C string and room for the
+    // result. The text comes from the `new` whose `delete` the string will call, with its 0.
+    unsafe {
+        if !name.is_null()
+            && CStr::from_ptr(name) == mangled
+            && let Some(new) = NEW.get(|| symbols::global(c"_Znwm"))
+        {
+            let length = plain.count_bytes();
+            let bytes = new.function::<unsafe extern "C-unwind" fn(usize) -> *mut u8>()(length + 1);
+            bytes.copy_from_nonoverlapping(plain.as_ptr().cast(), length + 1);
+            result.write(Text { bytes, length, capacity: length });
+            return result;
+        }
+        // Only what is linked to libc10 can have called us, so there is nothing to fall back on.
+        let Some(real) = REAL.get(|| symbols::anywhere(c"_ZN3c108demangleB5cxx11EPKc", "libc10"))
+        else {
+            std::process::abort()
+        };
+        real.function::<unsafe extern "C-unwind" fn(*mut Text, *const c_char) -> *mut Text>()(
+            result, name,
+        )
     }
 }

@@ -89,14 +89,14 @@ pub fn tensor(pool: Pool, address: usize, size: usize) {
         let running =
             Some(pen.thread.operators.running()).filter(|running| *running != ContextId::ROOT);
         let context = running.unwrap_or_else(|| context::current(pen));
+        if size >= SMALL_BYTES {
+            LARGE.set(address, true);
+        }
         let shape = pen.thread.next_shape.take(address);
-        pen.write(Event::Tensor {
-            pool,
-            address: address as u64,
-            size: size as u64,
-            context,
-            shape,
-        })
+        let timing =
+            if size < SMALL_BYTES && running.is_some() { Timing::Any } else { Timing::Exact };
+        let (address, size) = (address as u64, size as u64);
+        pen.write_at(Event::Tensor { pool, address, size, context, shape }, timing)
     });
 }
 
@@ -104,7 +104,8 @@ pub fn tensor(pool: Pool, address: usize, size: usize) {
 pub fn release_tensor(kind: PoolKind, address: usize) {
     let by = Thread::current().operators.running();
     let event = Event::TensorRelease { kind, address: address as u64, by };
-    if quick::tensor_released(event) {
+    let is_small = !LARGE.may_have(address);
+    if quick::tensor_released(event, is_small) {
         return;
     }
     with_pen(Some(kind), |pen| {

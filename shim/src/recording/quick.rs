@@ -114,11 +114,12 @@ pub fn released(address: usize, in_operator: bool) -> bool {
 }
 
 #[inline(always)]
-pub fn tensor_released(event: Event<'static>) -> bool {
+pub fn tensor_released(event: Event<'static>, is_small: bool) -> bool {
     write(
         #[inline(always)]
         |thread, _, _| {
-            is_plain_release(!thread.operators.is_empty()).then_some((event, Timing::Exact))
+            let timing = if is_small { Timing::Close } else { Timing::Exact };
+            is_plain_release(!thread.operators.is_empty()).then_some((event, timing))
         },
         false,
     )

@@ -24,7 +24,7 @@ pub enum Timing {
     Exact,
     /// It may be that of one of the few events before.
     Close,
-    /// Inside an operator, it may be that of the operator's start or of its latest tensor.
+    /// Inside an operator, it may be that of the operator's start or of its latest large block.
     Any,
 }
 
