@@ -40,5 +40,5 @@ pub fn diff(paths: [&Path; 2], table: &Table) -> anyhow::Result<()> {
     })?;
     let mut charts = Charts::new(new.command.clone(), &new.warnings, table.svg.is_some());
     charts.diff(&diff)?;
-    table.svg.as_ref().map_or(Ok(()), |folder| super::write_charts(folder, &charts.files))
+    table.svg.as_ref().map_or(Ok(()), |folder| super::write_files(folder, &charts.files))
 }

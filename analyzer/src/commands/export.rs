@@ -15,7 +15,7 @@ use crate::render::export::{csv, folded, perfetto, pprof, snapshot, tensorboard}
 
 pub fn export(export: &Export) -> anyhow::Result<()> {
     let trace = super::open(&export.trace, export.only.pid)?;
-    let mut notes = crate::render::notes(&Warnings::of(&trace));
+    let mut notes = crate::render::notes::warnings(&Warnings::of(&trace));
     let bytes = super::waiting("exporting", || encode(&trace, export, &mut notes))?;
     for note in notes {
         _ = writeln!(io::stderr(), "memanalyze: note: {note}");

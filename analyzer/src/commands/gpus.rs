@@ -18,5 +18,5 @@ pub fn gpus(path: &Path, table: &Table) -> anyhow::Result<()> {
     })?;
     let mut charts = Charts::new(Vec::new(), &warnings, table.svg.is_some());
     charts.gpus(&gpus)?;
-    table.svg.as_ref().map_or(Ok(()), |folder| super::write_charts(folder, &charts.files))
+    table.svg.as_ref().map_or(Ok(()), |folder| super::write_files(folder, &charts.files))
 }

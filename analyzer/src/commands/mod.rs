@@ -61,7 +61,7 @@ fn open(path: &Path, pid: Option<u32>) -> anyhow::Result<Trace> {
     Ok(trace)
 }
 
-fn write_charts(folder: &Path, charts: &[(&str, String)]) -> anyhow::Result<()> {
+fn write_files(folder: &Path, charts: &[(&str, String)]) -> anyhow::Result<()> {
     if charts.is_empty() {
         _ = writeln!(io::stderr(), "memanalyze: there is nothing to chart");
         return Ok(());

@@ -28,5 +28,5 @@ pub fn procs(path: &Path, table: &Table) -> anyhow::Result<()> {
     let command = tree.members.first().map(|root| root.command.clone()).unwrap_or_default();
     let mut charts = Charts::new(command, &warnings, table.svg.is_some());
     charts.processes(&tree, table.pid)?;
-    table.svg.as_ref().map_or(Ok(()), |folder| super::write_charts(folder, &charts.files))
+    table.svg.as_ref().map_or(Ok(()), |folder| super::write_files(folder, &charts.files))
 }

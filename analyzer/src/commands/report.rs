@@ -35,7 +35,7 @@ pub fn report(path: &Path, folder: &Path, only: &Only) -> anyhow::Result<()> {
             );
         }
     }
-    super::write_charts(folder, &files)?;
+    super::write_files(folder, &files)?;
     Charts::NAMES.iter().filter(|name| files.iter().all(|(own, _)| own != *name)).for_each(
         |stale| {
             let path = folder.join(stale);

@@ -59,5 +59,5 @@ pub fn summarize(paths: &[PathBuf], view: &View) -> anyhow::Result<()> {
             "there is nothing to chart: no allocation was recorded\nhelp: check --pool and --pid, if given"
         );
     }
-    super::write_charts(folder, &charts.files)
+    super::write_files(folder, &charts.files)
 }

@@ -113,5 +113,5 @@ pub fn answer(path: &Path, question: &Question, table: &Table) -> anyhow::Result
             charts.step(chart_of(None).as_ref())?;
         }
     }
-    table.svg.as_ref().map_or(Ok(()), |folder| super::write_charts(folder, &charts.files))
+    table.svg.as_ref().map_or(Ok(()), |folder| super::write_files(folder, &charts.files))
 }

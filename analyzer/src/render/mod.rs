@@ -5,6 +5,7 @@ pub mod export;
 mod gate_words;
 mod gpu_words;
 pub mod json;
+pub mod notes;
 pub mod report;
 pub mod svg;
 mod tensor_words;
@@ -12,5 +13,3 @@ pub mod text;
 mod units;
 pub mod watch;
 mod words;
-
-pub use words::warnings as notes;

@@ -1,17 +1,15 @@
 //! The wording that all outputs share, and the one way that a trace's text reaches a screen.
 
-use memshim_trace::event::BlindSpot;
 use memshim_trace::model::State;
 use memshim_trace::pool::{Amount, Pool, PoolKind};
-use memshim_trace::record::{Finish, How};
+use memshim_trace::record::How;
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
+pub use super::notes::{caveat, warnings};
 use super::units::{count, counted, duration, seconds, size};
 use crate::findings::flame::Part;
 use crate::findings::resident::tree::Total;
-use crate::findings::{
-    Caveat, Frame, Judged, Leak, Place, PoolSummary, Process, Summary, Warnings, sampling_error,
-};
+use crate::findings::{Frame, Judged, Leak, Place, PoolSummary, Process, Summary, sampling_error};
 
 /// Spells out what a terminal would obey, what would reorder a line and what XML forbids.
 pub fn clean(text: &str) -> String {
@@ -253,101 +251,6 @@ pub fn blocks(is_sampled: bool, blocks: u64) -> Option<u64> {
 /// "±1.20 MiB".
 pub fn error(amount: Amount) -> String {
     format!("±{}", size(sampling_error(amount)))
-}
-
-/// Everything that limits what the figures mean, most serious first.
-pub fn warnings(warnings: &Warnings) -> Vec<String> {
-    let until = duration(seconds(warnings.last_event_ns));
-    let state = match warnings.state {
-        State::Finished(Finish::ByRecorder) | State::Recording => None,
-        State::Finished(Finish::FromRings) => Some("The recorder died. The last events were taken from its rings.".into()),
-        State::Unsealed => Some(
-            "The recorder died. The last events were read from its rings; run `memanalyze seal` on \
-             the trace before you copy it."
-                .into(),
-        ),
-        State::Cut { at_byte } => Some(format!(
-            "The trace ends early, at byte {} and {until} into the run. Whatever came later is missing.",
-            count(at_byte)
-        )),
-        State::Damaged { at_byte } => Some(format!(
-            "The trace is damaged at byte {}, {until} into the run. It ends there.",
-            count(at_byte)
-        )),
-    };
-    let lost = (warnings.lost_events > 0).then(|| {
-        format!(
-            "{} lost, because the recorder was stuck or gone, or a signal handler allocated \
-             inside a hook. Figures marked ~ are not exact.",
-            counted(warnings.lost_events, "event")
-        )
-    });
-    state.into_iter().chain(lost).chain(warnings.caveats.iter().map(caveat)).collect()
-}
-
-pub fn caveat(caveat: &Caveat) -> String {
-    match *caveat {
-        Caveat::Blind(BlindSpot::UnknownPython) => {
-            "No Python stacks: they need CPython 3.10 to 3.14, built with the GIL.".into()
-        }
-        Caveat::Blind(BlindSpot::UnknownTorch) => {
-            "No operators and no steps: this torch lacks the callback that memshim knows.".into()
-        }
-        Caveat::Blind(BlindSpot::ForeignMalloc) => {
-            "The heap was not recorded: another malloc comes first. Put libmemshim.so first in LD_PRELOAD.".into()
-        }
-        Caveat::Blind(BlindSpot::ContextsFull) => {
-            "The job had too many different stacks. Blocks of the later ones have no Python frame.".into()
-        }
-        Caveat::MissedReleases(blocks) => format!(
-            "The release of {} was not seen, so figures marked ~ may be too high.",
-            counted(blocks, "block")
-        ),
-        Caveat::Blind(BlindSpot::PoolCache) => {
-            "With cudaMallocAsync, the driver's pool keeps memory that has been freed. \
-             cuda-reserved has only the blocks in use, so it is a lower bound."
-                .into()
-        }
-        Caveat::Blind(BlindSpot::Managed) => {
-            "Managed memory counts as cuda-reserved, though part of it may lie on the host.".into()
-        }
-        Caveat::Blind(BlindSpot::UnknownDriver) => {
-            "A function of the CUDA driver could not be wrapped, so cuda-reserved may be too low.".into()
-        }
-        Caveat::Blind(BlindSpot::UnknownTensors) => {
-            "No parameters, and no shapes of modules: this torch lays its tensors out in a way that memshim does not know.".into()
-        }
-        Caveat::Blind(BlindSpot::UnknownGraph) => {
-            "The backward pass has no forward lines or modules: this torch numbers its graph in a way that memshim does not know.".into()
-        }
-        Caveat::Blind(BlindSpot::NoUnwinding) => "No native stacks: they need glibc 2.35 or newer.".into(),
-        Caveat::Blind(BlindSpot::HeapSampled) => {
-            "The heap was sampled (MEMSHIM_HEAP): its figures are estimates, within their ± 19 times in 20.".into()
-        }
-        Caveat::Blind(BlindSpot::HeapOff) => "The heap was not recorded (MEMSHIM_HEAP=off).".into(),
-        Caveat::Thinned(reduced) => {
-            let more = format!(" Of {} that had ended, only the totals are left.", counted(reduced, "process"));
-            format!(
-                "The trace was thinned to its size limit. Totals and peaks are exact, but its history is coarser.{}",
-                if reduced > 0 { &more } else { "" }
-            )
-        }
-        Caveat::PartPlayed(share) => format!(
-            "The run is too long to go through whole. These calls and sums are those of its start and its end: {:.2}% of it.",
-            f64::from(share) / 100.0
-        ),
-        Caveat::ReservedUnseen => {
-            "cuda-reserved is incomplete: torch took device memory in a way that was not seen. \
-             cuda-tensors is not affected. Try MEMSHIM_DRIVER=1."
-                .into()
-        }
-        Caveat::UntracedProcesses(processes) => {
-            format!("{} could not make a ring, and ran untraced.", counted(processes, "process"))
-        }
-        Caveat::SkippedRecords(records) => {
-            format!("{} of a newer memshim skipped. Upgrade memanalyze to see all.", counted(records, "record"))
-        }
-    }
 }
 
 #[cfg(test)]

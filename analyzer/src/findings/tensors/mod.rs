@@ -7,6 +7,7 @@ mod replay;
 mod roles;
 pub mod step;
 pub mod steps;
+mod volumes;
 pub mod window;
 
 use memshim_trace::model::{Program, Trace};
@@ -83,7 +84,7 @@ impl<'a> Subject<'a> {
 
     /// The share of the run that its operators and modules are known from, if that is not all.
     fn share_played(&self) -> Option<f64> {
-        replay::share_played(&self.sites.program.story)
+        volumes::share_played(&self.sites.program.story)
     }
 
     pub fn caveat(&self) -> Option<super::Caveat> {

@@ -1,27 +1,22 @@
 //! Plays a story, and keeps the books as it goes.
-//!
-//! A week's story cannot be played whole, and the size limit may have dropped parts of it. So a
-//! replay plays the volumes that its question needs, and jumps over the others.
+//! It jumps over the volumes that its question does not need.
 
 use std::ops::Range;
 
 use memshim_trace::Map;
 use memshim_trace::context::{ContextId, Label};
-use memshim_trace::model::{Story, Volume};
+use memshim_trace::model::Volume;
 use memshim_trace::pool::{Amount, Pool, PoolKind};
 use memshim_trace::steps::Signal;
 use memshim_trace::story::{Entry, Form, Opening};
 
 use super::roles::{self, Role};
+use super::volumes;
 use crate::findings::sites::Sites;
 use crate::findings::work::Phase;
 
 /// Calls that never return are forgotten beyond this many.
 const MOST_OPEN: usize = 1024;
-
-/// The entries that are played on the way to a moment, and for a question about the whole run.
-const MOST_ON_THE_WAY: u64 = 8 << 20;
-const MOST_IN_ALL: u64 = 64 << 20;
 
 /// How far the story has come, by each measure.
 #[derive(Clone, Copy, Default)]
@@ -122,37 +117,15 @@ impl<T> OpenCalls<T> {
     }
 }
 
-fn both_ends(story: &Story) -> Vec<&Volume> {
-    let (total, mut before) = (story.volumes().map(Volume::length).sum::<u64>(), 0);
-    let is_at_an_end = |volume: &&Volume| {
-        let start = before;
-        before = start + volume.length();
-        start < MOST_IN_ALL / 2 || total - before < MOST_IN_ALL / 2
-    };
-    story.volumes().filter(is_at_an_end).collect()
-}
-
-/// The share of the story that [`Replay::new`] plays, if that is not all.
-pub fn share_played(story: &Story) -> Option<f64> {
-    let played: u64 = both_ends(story).into_iter().map(Volume::length).sum();
-    (played < story.length()).then(|| played as f64 / story.length() as f64)
-}
-
 impl<'a> Replay<'a> {
     /// Of the whole run, or else of its start and its end.
     pub fn new(sites: &'a Sites<'a>) -> Self {
-        Self::of(sites, both_ends(&sites.program.story))
+        Self::of(sites, volumes::both_ends(&sites.program.story))
     }
 
     /// Of the last volume that `begins_before` a moment, if that is kept, and on to the next gap.
     pub fn towards(sites: &'a Sites<'a>, begins_before: impl Fn(&Opening) -> bool) -> Self {
-        let all: Vec<_> = sites.program.story.volumes().collect();
-        let goal = all.iter().rposition(|volume| begins_before(&volume.opening)).unwrap_or(0);
-        let follows = |at: &usize| all[at - 1].end() == all[*at].opening.position;
-        let end = (goal + 1..all.len()).find(|at| !follows(at)).unwrap_or(all.len());
-        let is_near = all[goal].opening.position <= MOST_ON_THE_WAY;
-        let chosen = (0..end).filter(|at| is_near || *at == 0 || at + 1 >= goal);
-        Self::of(sites, chosen.map(|at| all[at]).collect())
+        Self::of(sites, volumes::towards(&sites.program.story, begins_before))
     }
 
     pub fn towards_position(sites: &'a Sites<'a>, position: u64) -> Self {

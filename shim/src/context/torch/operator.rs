@@ -154,7 +154,8 @@ pub extern "C" fn start(result: &mut usize, call: Call) -> &mut usize {
     if thread.operators.called_from(top).is_none()
         && (call.is_on_our_stack() || is_region(thread, call))
     {
-        open(thread, call, top, watch);
+        // Python may go on within a region without being called anew.
+        open(thread, call, top, watch.filter(|_| call.is_on_our_stack()));
     }
     result
 }
