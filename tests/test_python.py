@@ -49,7 +49,7 @@ def test_live_means_before_the_teardown(python):
 
 def test_every_object_can_come_from_malloc_while_threads_outlive_the_script(python):
     job = """
-import os, threading, time
+import os, sys, threading, time
 def spin(depth):
     return [str(number) for number in range(99)] and depth and spin(depth - 1)
 def forever():
@@ -59,7 +59,7 @@ time.sleep(0.2)
 # By then their frames are freed. CPython 3.10 crashes by itself if one wakes still later.
 class Lingers:
     def __del__(self, sleep=time.sleep, leave=os._exit): sleep(0.05); leave(0)
-lingers = Lingers()
+sys.lingers = Lingers()
 """
     record(python, "-c", job, PYTHONMALLOC="malloc", MALLOC_PERTURB_=165)
     found = summary("trace.bin", "--top", "0")

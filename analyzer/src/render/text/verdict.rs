@@ -128,8 +128,12 @@ pub fn held_by(page: &mut Page, holder: Option<&Holder>) {
 }
 
 fn sparkline(floor: &[(f64, u64)]) -> String {
-    const WIDTH: usize = 12;
-    let columns = (0..WIDTH)
-        .filter_map(|column| floor.get(column * floor.len().saturating_sub(1) / (WIDTH - 1)));
+    const WIDTH: u8 = 12;
+    let [from, to] = [floor.first(), floor.last()].map(|end| end.map_or(0.0, |(x, _)| *x));
+    // The samples of a thinned trace lie closer together towards its end.
+    let columns = (0..WIDTH).filter_map(|column| {
+        let x = from + (to - from) * f64::from(column) / f64::from(WIDTH - 1);
+        floor.get(floor.partition_point(|(own, _)| *own < x)).or(floor.last())
+    });
     crate::render::units::sparkline(&columns.map(|(_, bytes)| *bytes).collect::<Vec<_>>())
 }
