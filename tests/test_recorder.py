@@ -208,7 +208,8 @@ def test_a_closed_pipe_on_stderr_does_not_kill_the_job():
 def test_quiet_silences_the_line_and_a_bad_value_gets_one():
     assert record("true", MEMSHIM_QUIET=1).stderr == ""
     complaint, announcement = record("true", MEMSHIM_QUIET="very").stderr.splitlines()
-    assert complaint == "memshim: MEMSHIM_QUIET=very is ignored: it takes 0 or 1"
+    switches = "1 or 0, true or false, yes or no, on or off"
+    assert complaint == "memshim: MEMSHIM_QUIET=very is ignored: it takes " + switches
     assert announcement.startswith("memshim: recording to")
 
 

@@ -151,7 +151,7 @@ pub fn command() -> clap::Command {
 #[derive(Args)]
 pub struct Only {
     /// Take only this pool
-    #[arg(long, value_parser = pool_parser())]
+    #[arg(long, ignore_case = true, value_parser = pool_parser())]
     pub pool: Option<PoolKind>,
     /// Take only this process
     #[arg(long)]
@@ -161,13 +161,13 @@ pub struct Only {
 #[derive(Args)]
 pub struct Export {
     pub trace: PathBuf,
-    #[arg(long)]
+    #[arg(long, ignore_case = true)]
     pub format: Format,
     /// The file to write, or - for standard output. For tensorboard, a folder
     #[arg(short, long, value_name = "PATH")]
     pub output: PathBuf,
     /// The moment that folded stacks show
-    #[arg(long, value_name = "WHEN", default_value = "peak")]
+    #[arg(long, value_name = "WHEN", default_value = "peak", ignore_case = true)]
     pub at: Moment,
     #[command(flatten)]
     pub only: Only,
@@ -212,6 +212,9 @@ pub struct Run {
     /// Where to write the trace [default: $MEMSHIM_OUT, or trace.bin]
     #[arg(short, long, value_name = "TRACE")]
     pub output: Option<PathBuf>,
+    /// Write the summary to this file, so that standard output is the job's alone
+    #[arg(long, value_name = "FILE")]
+    pub summary: Option<PathBuf>,
     #[command(flatten)]
     pub view: View,
     /// The command and its arguments
@@ -232,7 +235,7 @@ pub struct Table {
     #[arg(long, value_name = "DIR")]
     pub svg: Option<PathBuf>,
     /// Show only this pool, where rows are by pool
-    #[arg(long, value_parser = pool_parser())]
+    #[arg(long, ignore_case = true, value_parser = pool_parser())]
     pub pool: Option<PoolKind>,
     /// Show only this process
     #[arg(long)]
@@ -253,11 +256,15 @@ pub struct View {
 
 fn pool_parser() -> impl TypedValueParser<Value = PoolKind> {
     PossibleValuesParser::new(PoolKind::ALL.map(PoolKind::name)).try_map(|name| {
-        PoolKind::ALL.into_iter().find(|kind| kind.name() == name).ok_or("no such pool")
+        PoolKind::ALL
+            .into_iter()
+            .find(|kind| kind.name().eq_ignore_ascii_case(&name))
+            .ok_or("no such pool")
     })
 }
 
 fn budget(text: &str) -> Result<Budget, String> {
+    let text = text.to_lowercase();
     let (pool, size) = text.split_once('=').ok_or("give a pool and a size, as in heap=2GiB")?;
     let bytes = memshim_trace::size::parse(size).ok_or("give a size such as 512M or 2GiB")?;
     let (name, device) =
@@ -276,6 +283,7 @@ fn budget(text: &str) -> Result<Budget, String> {
 }
 
 fn moment(text: &str) -> Result<When, &'static str> {
+    let text = text.to_lowercase();
     let time = || {
         let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
         let units = [("ms", 1e6), ("s", 1e9), ("", 1e9), ("m", 6e10), ("min", 6e10), ("h", 3.6e12)];

@@ -54,7 +54,8 @@ fn damaged(mut records: Vec<Record>, chance: &mut fastrand::Rng) -> Vec<u8> {
         records.iter().map(|record| postcard::to_stdvec(record).unwrap()[0]).collect();
     for _ in 0..chance.usize(1..12) {
         // The rare kinds of record get their share too.
-        let (first, tag) = (chance.usize(..records.len()), chance.u8(..=Record::LAST_TAG));
+        let (first, tag) =
+            (chance.usize(..records.len()), chance.u8(..=tags.iter().copied().max().unwrap()));
         let has_tag = |at: &usize| tags[*at] == tag;
         let at = (first..records.len())
             .chain(0..first)

@@ -21,6 +21,7 @@ const CHECK_FAILED: u8 = 1;
 const TROUBLE: u8 = 2;
 
 fn main() -> ExitCode {
+    memshim_launcher::serve_if_witness();
     let cli =
         Cli::from_arg_matches(&cli::command().get_matches()).unwrap_or_else(|error| error.exit());
     ExitCode::from(dispatch(cli).unwrap_or_else(|error| {
@@ -32,7 +33,7 @@ fn main() -> ExitCode {
 /// Returns the exit code.
 fn dispatch(cli: Cli) -> anyhow::Result<u8> {
     let Some(command) = cli.command else {
-        return commands::summary::summarize(&cli.traces, &cli.view).map(|()| 0);
+        return commands::summary::summarize(&cli.traces, &cli.view, None).map(|()| 0);
     };
     let done = match command {
         Command::Run(run) => return commands::run::run(&run),

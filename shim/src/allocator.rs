@@ -4,19 +4,28 @@
 //! Large blocks are mappings of their own. Small ones come from a static arena and are never
 //! given back: a job needs a few at its start. The recorder soon uses the arena up and goes on
 //! with malloc. There is no lock, so a fork can come at any moment.
+//!
+//! Rust aborts when an ordinary allocation fails, and that must not happen to a job at its limit of
+//! address space. So tables grow through [`push`] and [`reserve`], which may fail, and the few other
+//! allocations fall back on a reserve at the end of the arena.
 
 use std::alloc::{GlobalAlloc, Layout};
 use std::cell::UnsafeCell;
 use std::hash::Hash;
 use std::ptr::null_mut;
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use memshim_trace::Map;
 use rustix::mm::{self, MapFlags, MremapFlags, ProtFlags};
 
+use crate::thread::Thread;
+
 const LARGE_BYTES: usize = 32 << 10;
-const ARENA_BYTES: usize = 256 << 10;
+const ARENA_BYTES: usize = 768 << 10;
+/// So much of the arena serves first. The rest is kept for when the system has no memory.
+const EVERYDAY_BYTES: usize = 256 << 10;
 const PAGE_BYTES: usize = 4096;
 
 /// So many entries are a large block.
@@ -31,10 +40,29 @@ unsafe impl Sync for Arena {}
 static ARENA: Arena = Arena(UnsafeCell::new([0; ARENA_BYTES]));
 static ARENA_USED: AtomicUsize = AtomicUsize::new(0);
 
+/// The bytes of the mappings that are in use.
+static MAPPED_BYTES: AtomicUsize = AtomicUsize::new(0);
+
+/// In the recorder: what to do, in place of an abort, when there is no memory at all.
+static ON_EXHAUSTION: OnceLock<fn() -> !> = OnceLock::new();
+
+pub fn on_exhaustion(give_up: fn() -> !) {
+    _ = ON_EXHAUSTION.set(give_up);
+}
+
+/// About how much memory the shim has taken.
+pub fn used_bytes() -> usize {
+    ARENA_USED.load(Relaxed) + MAPPED_BYTES.load(Relaxed)
+}
+
 /// Zeroed memory from the arena, or null.
 pub fn from_arena(size: usize, align: usize) -> *mut u8 {
+    from_arena_up_to(EVERYDAY_BYTES, size, align)
+}
+
+fn from_arena_up_to(limit_bytes: usize, size: usize, align: usize) -> *mut u8 {
     let end = |used: usize| used.next_multiple_of(align).checked_add(size.max(1));
-    let fits = |used| end(used).filter(|end| *end <= ARENA_BYTES && align <= PAGE_BYTES);
+    let fits = |used| end(used).filter(|end| *end <= limit_bytes && align <= PAGE_BYTES);
     match ARENA_USED.fetch_update(Relaxed, Relaxed, fits) {
         Ok(used) => ARENA.0.get().cast::<u8>().wrapping_add(used.next_multiple_of(align)),
         Err(_) => null_mut(),
@@ -51,6 +79,7 @@ pub fn arena_bytes_from(block: *const u8) -> Option<usize> {
 /// Never aborts, never passes `most`, and stays out of the arena.
 pub fn push<T>(all: &mut Vec<T>, one: T, most: usize) -> Option<()> {
     (all.len() < most).then_some(())?;
+    let _may_fail = Thread::current().allocation_may_fail.raise();
     all.try_reserve(if all.capacity() == 0 { FIRST_CAPACITY } else { 1 }).ok()?;
     all.push(one);
     Some(())
@@ -59,7 +88,43 @@ pub fn push<T>(all: &mut Vec<T>, one: T, most: usize) -> Option<()> {
 /// Makes sure that one more entry fits, on the terms of [`push`].
 pub fn reserve<K: Hash + Eq, V>(map: &mut Map<K, V>, most: usize) -> Option<()> {
     (map.len() < most).then_some(())?;
+    let _may_fail = Thread::current().allocation_may_fail.raise();
     map.try_reserve(if map.capacity() == 0 { FIRST_CAPACITY } else { 1 }).ok()
+}
+
+/// A zeroed table, on the terms of [`push`].
+pub fn zeroed<T: bytemuck::Zeroable>() -> Option<Box<T>> {
+    let _may_fail = Thread::current().allocation_may_fail.raise();
+    bytemuck::try_zeroed_box().ok()
+}
+
+fn from_system(layout: Layout) -> *mut u8 {
+    if layout.size() >= LARGE_BYTES {
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel chooses the address, so nothing is replaced.
+        let mapped =
+            unsafe { mm::mmap_anonymous(null_mut(), layout.size(), access, MapFlags::PRIVATE) };
+        let mapped = mapped.inspect(|_| _ = MAPPED_BYTES.fetch_add(layout.size(), Relaxed));
+        return mapped.map_or(null_mut(), <*mut _>::cast);
+    }
+    let mut block = from_arena(layout.size(), layout.align()).cast::<std::ffi::c_void>();
+    if block.is_null()
+        && let Some(next) = crate::next::functions()
+    {
+        // SAFETY: the alignment is a power of two and a multiple of a pointer's size.
+        unsafe { (next.posix_memalign)(&mut block, layout.align().max(8), layout.size()) };
+    }
+    block.cast()
+}
+
+#[cold]
+fn from_reserve(layout: Layout) -> *mut u8 {
+    if let Some(give_up) = ON_EXHAUSTION.get() {
+        give_up();
+    } else if Thread::current().allocation_may_fail.is_set() {
+        return null_mut();
+    }
+    from_arena_up_to(ARENA_BYTES, layout.size(), layout.align())
 }
 
 struct Allocator;
@@ -74,21 +139,8 @@ unsafe impl GlobalAlloc for Allocator {
         if layout.align() > PAGE_BYTES {
             return null_mut();
         }
-        if layout.size() >= LARGE_BYTES {
-            let access = ProtFlags::READ | ProtFlags::WRITE;
-            // SAFETY: the kernel chooses the address, so nothing is replaced.
-            let mapped =
-                unsafe { mm::mmap_anonymous(null_mut(), layout.size(), access, MapFlags::PRIVATE) };
-            return mapped.map_or(null_mut(), <*mut _>::cast);
-        }
-        let mut block = from_arena(layout.size(), layout.align()).cast::<std::ffi::c_void>();
-        if block.is_null()
-            && let Some(next) = crate::next::functions()
-        {
-            // SAFETY: the alignment is a power of two and a multiple of a pointer's size.
-            unsafe { (next.posix_memalign)(&mut block, layout.align().max(8), layout.size()) };
-        }
-        block.cast()
+        let block = from_system(layout);
+        if block.is_null() { from_reserve(layout) } else { block }
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
@@ -104,22 +156,30 @@ unsafe impl GlobalAlloc for Allocator {
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        if arena_bytes_from(block).is_some() {
+            return;
+        }
         if layout.size() >= LARGE_BYTES {
+            MAPPED_BYTES.fetch_sub(layout.size(), Relaxed);
             // SAFETY: a block of this size is a mapping of ours, and the caller is done with it.
             _ = unsafe { mm::munmap(block.cast(), layout.size()) };
-        } else if let (None, Some(next)) = (arena_bytes_from(block), crate::next::functions()) {
+        } else if let Some(next) = crate::next::functions() {
             // SAFETY: a small block outside the arena came from this same allocator.
             unsafe { (next.free)(block.cast()) }
         }
     }
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
-        // SAFETY: the caller owns `block`, and `size` suits its alignment. A large block is a
-        // mapping of ours. The copy stays within both blocks.
+        // SAFETY: the caller owns `block`, and `size` suits its alignment. A large block outside
+        // the arena is a mapping of ours. The copy stays within both blocks.
         unsafe {
-            if layout.size().min(size) >= LARGE_BYTES {
-                let moved = mm::mremap(block.cast(), layout.size(), size, MremapFlags::MAYMOVE);
-                return moved.map_or(null_mut(), <*mut _>::cast);
+            if layout.size().min(size) >= LARGE_BYTES
+                && arena_bytes_from(block).is_none()
+                && let Ok(moved) =
+                    mm::mremap(block.cast(), layout.size(), size, MremapFlags::MAYMOVE)
+            {
+                MAPPED_BYTES.fetch_add(size.wrapping_sub(layout.size()), Relaxed);
+                return moved.cast();
             }
             let moved = self.alloc(Layout::from_size_align_unchecked(size, layout.align()));
             if !moved.is_null() {

@@ -4,8 +4,9 @@
 //! `context` where the program is and writes to the ring. `holders` searches Python's objects when
 //! the recorder asks. `run` starts or joins a run.
 //!
-//! The job must get the same pointers, `errno` and exceptions as without us. Until it exits,
-//! it has no thread, descriptor or signal handler of ours. Trouble stops the recording, never the job.
+//! The job must get the same pointers, `errno` and exceptions as without us. It has no thread of
+//! ours, and keeps no descriptor or signal handler of ours while its code runs. Trouble stops the
+//! recording, never the job.
 
 #![deny(clippy::unwrap_used, clippy::expect_used, clippy::panic, clippy::indexing_slicing)]
 
@@ -14,9 +15,12 @@ compile_error!("memshim supports Linux with glibc on x86-64");
 
 mod allocator;
 mod context;
+mod copier;
 mod errno;
 mod holders;
 mod hooks;
+mod image;
+mod loader;
 mod next;
 mod peek;
 mod recording;

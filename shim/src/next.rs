@@ -7,7 +7,11 @@ use std::ffi::{c_int, c_void};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use libc::pid_t;
+
 use crate::symbols;
+
+pub type ExitHandler = extern "C" fn(c_int, *mut c_void);
 
 macro_rules! functions {
     ($($name:ident: $type:ty,)*) => {
@@ -18,7 +22,7 @@ macro_rules! functions {
         fn look_up() -> Option<Functions> {
             Some(Functions {
                 // SAFETY: each type is the function's declaration in libc's headers.
-                $($name: unsafe { symbols::next(symbols::c_name!($name))?.function() },)*
+                $($name: unsafe { symbols::other(symbols::c_name!($name))?.function() },)*
             })
         }
     };
@@ -38,17 +42,23 @@ functions! {
     munmap: unsafe extern "C" fn(*mut c_void, usize) -> c_int,
     mremap: unsafe extern "C" fn(*mut c_void, usize, usize, c_int, ...) -> *mut c_void,
     _exit: unsafe extern "C" fn(c_int) -> !,
+    on_exit: unsafe extern "C" fn(ExitHandler, *mut c_void) -> c_int,
+    __cxa_atexit: unsafe extern "C" fn(*mut c_void, *mut c_void, *mut c_void) -> c_int,
+    waitpid: unsafe extern "C-unwind" fn(pid_t, *mut c_int, c_int) -> pid_t,
+    wait4: unsafe extern "C-unwind" fn(pid_t, *mut c_int, c_int, *mut libc::rusage) -> pid_t,
+    waitid: unsafe extern "C-unwind" fn(libc::idtype_t, libc::id_t, *mut libc::siginfo_t, c_int) -> c_int,
 }
 
 static FUNCTIONS: OnceLock<Functions> = OnceLock::new();
 
-/// `None` while they are being looked up: `dlsym` may allocate, and then the arena must serve.
+/// `None` while they are being looked up: another preload's `dl_iterate_phdr` may allocate, and
+/// then the arena must serve.
 #[inline(always)]
 pub fn functions() -> Option<&'static Functions> {
     FUNCTIONS.get().or_else(first_call)
 }
 
-/// For callers that may be inside another allocator, where `dlsym` could deadlock.
+/// For callers that may be inside another allocator, which the look-up might enter again.
 #[inline]
 pub fn functions_if_known() -> Option<&'static Functions> {
     FUNCTIONS.get()

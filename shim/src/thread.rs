@@ -12,7 +12,7 @@ use memshim_trace::context::ContextId;
 use crate::context::native::Stack;
 use crate::context::torch::backward::Maker;
 use crate::context::torch::operator::OpenOperators;
-use crate::hooks::NextShape;
+use crate::hooks::{CudaThread, NextShape};
 use crate::recording::{Place, Stamps};
 
 /// A new thread's copy is all zeros, so that must be valid for every field.
@@ -31,13 +31,9 @@ pub struct Thread {
     pub deleting: Cell<usize>,
     /// The CPU tensor that was just recorded, so that torch's report of it can be passed over.
     pub last_tensor: Cell<usize>,
-    /// A CUDA call is being recorded, so the driver's calls within it must not be.
-    pub in_cuda: Flag,
-    /// The driver has refused torch's caching allocator, which is now trying again.
-    pub cache_refused: Cell<bool>,
-    /// The size of anyone else's last request if the driver refused it, else 0. It is forgotten
-    /// when the operator ends, since the job has had the error by then.
-    pub refused_bytes: Cell<usize>,
+    pub cuda: CudaThread,
+    /// The shim is allocating for a table that it can do without.
+    pub allocation_may_fail: Flag,
     pub stamps: Stamps,
     pub place: Place,
     pub operators: OpenOperators,

@@ -40,7 +40,7 @@ pub struct Function {
     pub qualified_name: NameId,
 }
 
-/// What a node adds to its parent. The order is part of the file format: add at the end.
+/// What a node adds to its parent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Label {
     /// A Python frame. Line 0 is an instruction that belongs to no line.
@@ -67,6 +67,17 @@ pub enum Label {
     Sampled,
     /// A step of a path through Python's objects, to one of this class. No block names it.
     Path { link: Link, name: NameId, class: NameId },
+    /// As `Backing`, for a segment that torch took for the pool of a CUDA graph or a `MemPool`.
+    PrivatePool,
+    /// A label that a newer memshim added. It adds nothing to its parent.
+    Unknown,
+}
+
+impl Label {
+    /// Whether the bytes of a block with this label appear in another pool too.
+    pub fn is_backing(self) -> bool {
+        matches!(self, Self::Backing | Self::PrivatePool)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -9,6 +9,7 @@ use crate::context::{Context, ContextId};
 use crate::gpu;
 use crate::module::{Fact, Weight};
 use crate::pool::{Pool, PoolKind};
+use crate::record::How;
 use crate::resident::Heap;
 use crate::shape::Shape;
 use crate::steps::Signal;
@@ -105,14 +106,36 @@ pub enum Note {
     Blind(BlindSpot),
     Gpu(gpu::Identity),
     OutOfMemory(gpu::Failure),
-    Retry { request: gpu::Request, withdraws: bool },
+    Retry {
+        request: gpu::Request,
+        withdraws: bool,
+    },
+    /// The request's out-of-memory error is about to be recorded again, with more detail.
+    Withdrawn(gpu::Request),
+    /// torch has put a tensor into the reserved block at `address`, which is thus one of its
+    /// segments. The block moves to `context`, which says so.
+    Segment {
+        address: u64,
+        context: ContextId,
+    },
+    /// The program has waited for a child of its own, which ended in this way.
+    ChildEnded {
+        pid: u32,
+        how: How,
+    },
     Module(ContextId, Fact),
-    Weight { address: u64, weight: Weight },
-    LookEnds { is_far: bool, took_ns: u64 },
+    Weight {
+        address: u64,
+        weight: Weight,
+    },
+    LookEnds {
+        is_far: bool,
+        took_ns: u64,
+    },
     Heap(Heap),
 }
 
-/// Something that the shim could not see in a program. The order is part of the file format.
+/// Something that the shim could not see in a program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum BlindSpot {
     /// A Python whose layout is unknown or failed its check: no stacks.
@@ -123,7 +146,8 @@ pub enum BlindSpot {
     ForeignMalloc,
     /// The table of contexts is full: new stacks are not told apart.
     ContextsFull,
-    /// Stream-ordered allocation: the driver's pool keeps freed memory, and we see only the blocks.
+    /// torch uses stream-ordered allocation: the driver's pool keeps freed memory, and we see only
+    /// the blocks.
     PoolCache,
     /// Managed memory counts as reserved, but the driver decides how much of it is on the GPU.
     Managed,
@@ -138,4 +162,43 @@ pub enum BlindSpot {
     /// `MEMSHIM_HEAP=sampled`, and `off`.
     HeapSampled,
     HeapOff,
+    /// As `PoolCache`, for a library other than torch. torch's own cache is still seen.
+    LibraryPoolCache,
+    /// Python has an allocator of its own for all sizes, such as mimalloc. Its large objects are
+    /// in the `python` pool, and not in the heap.
+    PythonBypassesMalloc,
+    /// The same in a Python that the shim cannot read: its objects are in no pool.
+    PythonMemoryUnseen,
+    /// Python was already running when the shim found it. Older blocks have no Python stack.
+    PythonFoundLate,
+    /// A thread switched between stacks, as greenlets do, inside a module or an operator.
+    SwitchedStacks,
+    /// The kernel gives only the total of resident memory, as gVisor does.
+    NoResidentDetail,
+    /// One that a newer memshim added.
+    Unknown,
+}
+
+impl BlindSpot {
+    pub const ALL: [Self; 19] = [
+        Self::UnknownPython,
+        Self::UnknownTorch,
+        Self::ForeignMalloc,
+        Self::ContextsFull,
+        Self::PoolCache,
+        Self::Managed,
+        Self::UnknownDriver,
+        Self::UnknownTensors,
+        Self::UnknownGraph,
+        Self::NoUnwinding,
+        Self::HeapSampled,
+        Self::HeapOff,
+        Self::LibraryPoolCache,
+        Self::PythonBypassesMalloc,
+        Self::PythonMemoryUnseen,
+        Self::PythonFoundLate,
+        Self::SwitchedStacks,
+        Self::NoResidentDetail,
+        Self::Unknown,
+    ];
 }

@@ -32,6 +32,21 @@ pub struct Failure {
     pub expandable: bool,
     /// The GPU's free and total bytes, where the driver could safely be asked.
     pub free_and_total: Option<(u64, u64)>,
+    pub purpose: Purpose,
+    /// What torch's allocator asked of the driver, which is a whole segment for one tensor.
+    pub segment_bytes: Option<u64>,
+}
+
+/// What a request was for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Purpose {
+    /// A tensor, or a block that the program asked CUDA for.
+    #[default]
+    Block,
+    /// The process's CUDA context on the device. Its size is not known.
+    Context,
+    /// Memory that CUDA or a library such as cuBLAS took by itself. Its size is not known.
+    Library,
 }
 
 /// One process's memory on one device, at one moment.
@@ -39,11 +54,16 @@ pub struct Failure {
 pub struct Books {
     pub at_ns: u64,
     pub tensor_bytes: u64,
-    /// The segments that have a tensor in them, and all segments.
+    /// The segments that have a tensor in them, leaving out those of private pools.
     pub busy_segment_bytes: u64,
     pub segment_bytes: u64,
     /// The segments, and what others than torch's allocator have taken.
     pub reserved_bytes: u64,
+    /// The segments of CUDA graphs and of `MemPool`s, and the tensors in them.
+    pub private_segment_bytes: u64,
+    pub private_tensor_bytes: u64,
+    /// Tensors that lie in no segment that was seen.
+    pub outside_tensor_bytes: u64,
 }
 
 /// A failure, with the device as it was then.
@@ -84,9 +104,10 @@ pub struct Reading {
     pub reserved_bytes: u64,
     /// This process's part of `used_bytes`, if it could be told from the others'.
     pub own_bytes: Option<u64>,
+    /// The part of the job's other processes, as far as NVML named them.
+    pub sibling_bytes: u64,
 }
 
-/// The order is part of the file format: add at the end.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum GpuRecord {
     Identity(Identity),
@@ -102,9 +123,11 @@ pub enum GpuRecord {
     },
     OutOfMemory(OutOfMemory),
     /// A request succeeded after the driver had refused it. `withdraws` if the refusal was
-    /// recorded as the device's latest out-of-memory error.
+    /// recorded as an out-of-memory error.
     Retry {
         request: Request,
         withdraws: bool,
     },
+    /// The latest error of this context does not count, because the next one replaces it.
+    Withdrawn(Request),
 }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::context::ContextId;
 use crate::pool::{Amount, Pool};
 
-/// How a path goes on from its parent. The order is part of the file format: add at the end.
+/// How a path goes on from its parent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Link {
     /// A path begins with one of these three: a running function, a module, or the attribute

@@ -22,7 +22,9 @@ pub mod shape;
 pub mod size;
 pub mod steps;
 pub mod story;
+pub mod switch;
 pub mod thin;
+pub mod wire;
 
 /// A map that needs neither a random seed nor thread-local storage, so that hooks can use it.
 pub type Map<K, V> = hashbrown::HashMap<K, V, foldhash::fast::FixedState>;

@@ -4,7 +4,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::shape::Shape;
 
-/// The order of the variants is part of the file format: add at the end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Fact {
     Size(Size),

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 /// What a sample of a pool's smaller blocks stands for.
 pub const SAMPLE_BYTES: u64 = 32 << 10;
 
-/// A kind of memory. The order is part of the file format: add at the end.
+/// A kind of memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum PoolKind {
     Heap,
@@ -22,6 +22,8 @@ pub enum PoolKind {
     Pinned,
     /// Python's small objects. A block is one sample, and its size what the sample stands for.
     Python,
+    /// A pool that a newer memshim added. The model leaves it out.
+    Unknown,
 }
 
 impl PoolKind {
@@ -46,6 +48,7 @@ impl PoolKind {
             Self::MappedTensors => "mapped-tensors",
             Self::Pinned => "pinned",
             Self::Python => "python",
+            Self::Unknown => "unknown",
         }
     }
 
@@ -58,11 +61,7 @@ impl PoolKind {
         match self {
             Self::Heap | Self::Mmap => Some(Self::CpuTensors),
             Self::CudaReserved => Some(Self::CudaTensors),
-            Self::CpuTensors
-            | Self::CudaTensors
-            | Self::MappedTensors
-            | Self::Pinned
-            | Self::Python => None,
+            _ => None,
         }
     }
 }

@@ -18,7 +18,6 @@ use crate::story::{Chapter, Opening};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ProgramId(pub u32);
 
-/// The order of the variants is part of the file format: add at the end.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Record {
     Run(Run),
@@ -48,12 +47,12 @@ pub enum Record {
     Reduced(ProgramId),
     /// Nothing follows.
     Finished(Finish),
+    /// The wait status of a program that had [vanished](How::Vanished), as its parent or the
+    /// kernel gave it.
+    Status(ProgramId, How),
 }
 
 impl Record {
-    /// Records with a higher tag come from a newer memshim, and are skipped.
-    pub const LAST_TAG: u8 = 19;
-
     /// The program that it is about, if that has been announced before.
     pub fn program(&self) -> Option<ProgramId> {
         use Record::*;
@@ -73,6 +72,7 @@ impl Record {
             | Collected(id, _)
             | Resident(id, _)
             | Volume(id, _)
+            | Status(id, _)
             | Reduced(id) => Some(id),
         }
     }
@@ -146,6 +146,8 @@ impl Interval {
 pub enum Mark {
     Tick(Signal),
     ScriptEnd,
+    /// One that a newer memshim added.
+    Unknown,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -195,7 +197,8 @@ impl ContextChange {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Ending {
-    /// `None` if the program was found gone, and so ended at some time after its last event.
+    /// For a program that vanished, this is when the recorder found it gone. It is `None` if the
+    /// recorder was dead by then too.
     pub at_ns: Option<u64>,
     pub how: How,
     pub peak_rss_bytes: Option<u64>,
@@ -205,8 +208,21 @@ pub struct Ending {
 pub enum How {
     Exit(u8),
     Exec,
-    /// Gone without a word: a signal, or an exec into a program that cannot be traced.
+    /// The process is gone, and did not pass the shim's exit hook. That happens after a signal,
+    /// a raw `exit_group`, or an exec of a program that cannot be traced.
     Vanished,
+    Signal(u8),
+}
+
+impl How {
+    /// Decodes a status as `waitpid` gives it. It is `None` for a stop or a continuation.
+    pub fn from_wait_status(status: i32) -> Option<Self> {
+        match status as u8 & 0x7f {
+            0 => Some(Self::Exit((status >> 8) as u8)),
+            0x7f => None,
+            signal => Some(Self::Signal(signal)),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -5,12 +5,16 @@ use serde::{Deserialize, Serialize};
 use crate::context::ContextId;
 use crate::record::ProgramId;
 
-/// The order of the variants is part of the file format: add at the end.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Resident {
     Sample(Sample),
     Heap(u64, Heap),
     Copied(Copied),
+    /// The program is in this cgroup from now on. Until it says so, it is in the default one.
+    Joined {
+        at_ns: u64,
+        cgroup: CgroupId,
+    },
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -21,6 +25,16 @@ pub struct Sample {
     pub anonymous_bytes: u64,
     /// These take a walk through the page tables, so few samples have them.
     pub shares: Option<Shares>,
+    pub overhead: Option<Overhead>,
+}
+
+/// About how much of a process's resident memory is memshim's own.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Overhead {
+    /// The shim's tables, which are anonymous memory.
+    pub table_bytes: u64,
+    /// The part of the ring that has been written to, which is a mapped file.
+    pub ring_bytes: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -49,19 +63,32 @@ pub struct Copied {
     pub rows: Vec<(ContextId, u64)>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Machine {
     pub at_ns: u64,
     pub total_bytes: u64,
     pub available_bytes: u64,
     /// The processes that the kernel has killed for memory since it booted.
     pub oom_kills: Option<u64>,
-    pub cgroup: Option<Cgroup>,
+    /// Those that the job's processes are in.
+    pub cgroups: Vec<Cgroup>,
 }
 
-/// The job's cgroup, or the one around it that has the lowest limit.
+impl Machine {
+    pub fn cgroup(&self, id: CgroupId) -> Option<Cgroup> {
+        self.cgroups.iter().copied().find(|cgroup| cgroup.id == id)
+    }
+}
+
+/// Ids count up in the order in which the recorder met the cgroups.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CgroupId(pub u32);
+
+/// The use and the limit are those of the level with the least room: the cgroup itself, or one of
+/// those around it. The count of kills is the cgroup's own.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Cgroup {
+    pub id: CgroupId,
     /// Without the cache of files, which the kernel gives up first.
     pub used_bytes: u64,
     pub limit_bytes: Option<u64>,

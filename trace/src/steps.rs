@@ -9,7 +9,7 @@ use crate::record::Interval;
 const LEAST_TICKS: u64 = 5;
 const MOST_SIGNALS: usize = 256;
 
-/// Something that ticks at the end of a step, best first. The order is part of the file format.
+/// Something that ticks at the end of a step, best first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Signal {
     Optimizer,
@@ -19,6 +19,8 @@ pub enum Signal {
     Model,
     /// A frame has gone back, to this context or to another of that frame.
     Loop(ContextId),
+    /// A signal that a newer memshim added. Its ticks are not counted.
+    Unknown,
 }
 
 pub fn add_ticks(counts: &mut Vec<(Signal, u64)>, more: impl IntoIterator<Item = (Signal, u64)>) {
@@ -61,7 +63,8 @@ impl Tally {
             (count.ticks, count.last_ns) = (count.ticks.saturating_add(ticks), at_ns);
             return count.ticks;
         }
-        if self.counts.len() >= MOST_SIGNALS && matches!(signal, Signal::Loop(_)) {
+        let is_full = self.counts.len() >= MOST_SIGNALS && matches!(signal, Signal::Loop(_));
+        if is_full || signal == Signal::Unknown {
             return 0;
         }
         self.counts.push(Count {

@@ -375,10 +375,10 @@ fn an_address_taken_twice_is_counted_as_a_missed_release() {
 fn records_and_fields_from_a_newer_version_are_skipped() {
     let mut file = Vec::new();
     Writer::create(&mut file).append(&[]).unwrap();
-    let last = postcard::to_stdvec(&Record::Finished(Finish::ByRecorder)).unwrap();
-    assert_eq!(last[0], Record::LAST_TAG);
-    let unknown = [3, 0, 0, 0, Record::LAST_TAG + 1, 9, 9];
-    let payload = [&unknown[..], &[3, 0, 0, 0], &last, &[42]].concat();
+    // Each record has its length in four bytes, its kind, and the length of its fields.
+    let of_unknown_kind = [3, 0, 0, 0, 127, 1, 9];
+    let finished_with_one_more_field = [5, 0, 0, 0, 19, 3, 0, 0, 42];
+    let payload = [&of_unknown_kind[..], &finished_with_one_more_field].concat();
     memshim_trace::file::frames::write(&mut file, &lz4_flex::compress_prepend_size(&payload))
         .unwrap();
     let trace = Trace::read(&file[..]).unwrap();

@@ -10,7 +10,7 @@ use memshim_trace::holder::{Collected, Found, Holding, Link, Look};
 use memshim_trace::module::{Fact, Size, Weight};
 use memshim_trace::pool::{Amount, Pool, PoolKind};
 use memshim_trace::record::*;
-use memshim_trace::resident::{Cgroup, Copied, Heap, Machine, Resident, Sample, Shares};
+use memshim_trace::resident::{Cgroup, CgroupId, Copied, Heap, Machine, Resident, Sample, Shares};
 use memshim_trace::shape::Shape;
 use memshim_trace::steps::Signal;
 use memshim_trace::story::{Chapter, Entry, Form, Opening};
@@ -79,9 +79,11 @@ fn format_1() -> Vec<Record> {
         busy_segment_bytes: at_ns + 2,
         segment_bytes: at_ns + 3,
         reserved_bytes: at_ns + 4,
+        ..Books::default()
     };
     let request = Request { device: 1, size: 50, context };
     let reading = gpu::Reading {
+        sibling_bytes: 0,
         at_ns: 51,
         index: Some(52),
         used_bytes: 53,
@@ -91,6 +93,8 @@ fn format_1() -> Vec<Record> {
     };
     let out_of_memory = gpu::OutOfMemory {
         failure: gpu::Failure {
+            purpose: gpu::Purpose::Block,
+            segment_bytes: None,
             request,
             driver_refused: true,
             expandable: false,
@@ -228,7 +232,8 @@ fn about_causes(id: ProgramId, context: ContextId) -> [Record; 6] {
     let paths = vec![Holding { path: ContextId(11), amount: amount(92), used_bytes: 94 }];
     let rows = vec![Found { pool, context, live: amount(95), paths }];
     let shares = Some(Shares { pss_bytes: 97, private_bytes: 98, dirty_bytes: 99 });
-    let cgroup = Some(Cgroup { used_bytes: 100, limit_bytes: Some(101), oom_kills: Some(102) });
+    let cgroup =
+        Cgroup { id: CgroupId(0), used_bytes: 100, limit_bytes: Some(101), oom_kills: Some(102) };
     [
         Record::Look(id, Look { at_ns: 103, took_ns: 104, rows }),
         Record::Collected(
@@ -237,7 +242,13 @@ fn about_causes(id: ProgramId, context: ContextId) -> [Record; 6] {
         ),
         Record::Resident(
             id,
-            Resident::Sample(Sample { at_ns: 109, rss_bytes: 110, anonymous_bytes: 111, shares }),
+            Resident::Sample(Sample {
+                at_ns: 109,
+                rss_bytes: 110,
+                anonymous_bytes: 111,
+                shares,
+                overhead: None,
+            }),
         ),
         Record::Resident(id, Resident::Heap(112, Heap { used_bytes: 113, free_bytes: 114 })),
         Record::Resident(id, Resident::Copied(Copied { parent: id, rows: vec![(context, 115)] })),
@@ -246,7 +257,7 @@ fn about_causes(id: ProgramId, context: ContextId) -> [Record; 6] {
             total_bytes: 117,
             available_bytes: 118,
             oom_kills: Some(119),
-            cgroup,
+            cgroups: vec![cgroup],
         }),
     ]
 }

@@ -6,6 +6,7 @@ use std::path::Path;
 use anyhow::Context;
 use memshim_trace::context::Label;
 use memshim_trace::pool::Pool;
+use memshim_trace::switch;
 
 use crate::findings::{Checkup, Python};
 use crate::render;
@@ -35,7 +36,8 @@ pub fn doctor(python: Option<&OsStr>) -> anyhow::Result<()> {
         },
         driver: memshim_gpu::driver(),
         nvml: memshim_recorder::nvml::driver_version(),
-        records_driver_calls: std::env::var_os("MEMSHIM_DRIVER").is_some_and(|value| value == "1"),
+        records_driver_calls: std::env::var_os("MEMSHIM_DRIVER")
+            .is_some_and(|value| switch::parse(value.as_encoded_bytes()) == Some(true)),
         shim,
     };
     super::print(&render::text::doctor(&checkup, super::wants_colour()))

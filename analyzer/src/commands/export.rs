@@ -46,14 +46,13 @@ fn encode(trace: &Trace, export: &Export, notes: &mut Vec<String>) -> anyhow::Re
     let question = Question { pid: export.only.pid, pool: export.only.pool, fold_imports: false };
     let (summary, stacks) =
         (|| Summary::of(trace, question), |moment| stacks::of(trace, question, moment));
+    let started_unix_s = trace.run.as_ref().map_or(0, |run| run.started_unix_s);
     Ok(match export.format {
         Format::Perfetto => perfetto::write(&summary()),
         Format::Pprof => {
             pprof::write(&stacks(Moment::Peak), &stacks(Moment::End), &Warnings::of(trace))?
         }
-        Format::Tensorboard => {
-            tensorboard::write(&summary(), trace.run.as_ref().map_or(0, |run| run.started_unix_s))
-        }
+        Format::Tensorboard => tensorboard::write(&summary(), started_unix_s),
         Format::Folded => folded::write(&stacks(export.at)),
         Format::Csv => csv::write(&summary())?,
         Format::TorchSnapshot => {
@@ -64,17 +63,16 @@ fn encode(trace: &Trace, export: &Export, notes: &mut Vec<String>) -> anyhow::Re
                 notes
                     .push("There are no tensors, so each block is all that one stack held.".into());
                 let (pid, pool) = subject.map(|subject| (subject.pid(), subject.kind())).unzip();
-                return snapshot::of_stacks(&stacks::of(
-                    trace,
-                    Question { pid, pool, ..question },
-                    export.at,
-                ));
+                return snapshot::of_stacks(
+                    &stacks::of(trace, Question { pid, pool, ..question }, export.at),
+                    started_unix_s,
+                );
             };
             let window = Window::of(subject);
             notes.extend((!window.is_whole_run).then(|| {
                 "The run is long, so the snapshot has only the events around its peak.".into()
             }));
-            snapshot::of_tensors(&window)?
+            snapshot::of_tensors(&window, started_unix_s)?
         }
     })
 }

@@ -5,6 +5,7 @@ pub mod diff;
 pub mod doctor;
 pub mod export;
 pub mod gpus;
+mod input;
 pub mod procs;
 mod progress;
 pub mod report;
@@ -45,12 +46,7 @@ fn print_bytes(bytes: &[u8]) -> anyhow::Result<()> {
 
 /// The trace, which must have process `pid` if that is given.
 fn open(path: &Path, pid: Option<u32>) -> anyhow::Result<Trace> {
-    let bytes =
-        std::fs::metadata(path).ok().filter(std::fs::Metadata::is_file).map(|file| file.len());
-    let trace = progress::with_bar("reading", bytes, |bar| {
-        memshim_recorder::open(path, &|at| bar.set_position(at))
-    });
-    let trace = trace.map_err(|error| anyhow!("{path:?} {error}"))?;
+    let trace = input::read(path).map_err(|error| anyhow!("{path:?} {error}"))?;
     if let Some(pid) =
         pid.filter(|pid| trace.programs.iter().all(|program| program.identity.pid != *pid))
     {

@@ -2,24 +2,21 @@
 
 use std::env;
 use std::ffi::OsStr;
+use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, ExitStatus};
-use std::time::{Duration, Instant, SystemTime};
+use std::process::Command;
+use std::time::SystemTime;
 
 use anyhow::{Context, anyhow, bail};
+use memshim_launcher::Ended;
 use memshim_recorder::spool::Spool;
-use rustix::process::{Pid, Signal};
-use signal_hook::consts::{SIGCHLD, SIGINT, SIGQUIT, SIGTERM};
-use signal_hook::iterator::Signals;
 
 use crate::cli::Run;
 
 const SHIM: &str = "libmemshim.so";
-
-/// How long the recorder gets to finish after the job. The trace can be read either way.
-const PATIENCE: Duration = Duration::from_millis(1500);
 
 /// Returns the command's exit code, or 128 plus the signal that killed it.
 pub fn run(run: &Run) -> anyhow::Result<u8> {
@@ -30,17 +27,34 @@ pub fn run(run: &Run) -> anyhow::Result<u8> {
         env::var_os("MEMSHIM_OUT").filter(|out| !out.is_empty()).map(PathBuf::from);
     let out = run.output.clone().or(from_environment).unwrap_or("trace.bin".into());
     let mut command = recorded(program, &find_shim()?, &out);
-    command.args(arguments);
+    // Opened now, so that a bad name does not cost the summary of a long job.
+    let summary = run.summary.as_ref().map(|path| open_summary(path, &out)).transpose()?;
     let started_unix_s = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs());
-    let (pid, status) = supervise(&mut command)?;
+    let job = memshim_launcher::run(command.args(arguments)).map_err(|error| {
+        anyhow!("cannot run {program:?}: {error}\nhelp: check the name, and that it is on PATH")
+    })?;
 
     // From here on, no trouble of ours may change the job's exit code.
-    let summarized = find_trace(&out, pid, started_unix_s)
-        .and_then(|trace| super::summary::summarize(&[trace], &run.view));
+    let summarized = find_traces(&out, &job, started_unix_s)
+        .and_then(|traces| super::summary::summarize(&traces, &run.view, summary));
     if let Err(error) = summarized {
         super::complain(&error);
     }
-    Ok(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
+    Ok(job.exit_code())
+}
+
+fn open_summary(path: &Path, out: &Path) -> anyhow::Result<File> {
+    let is_out = std::path::absolute(path).ok() == std::path::absolute(out).ok();
+    if is_out || memshim_recorder::read_run(path).is_some() {
+        bail!("{path:?} is the name of a trace\nhelp: give --summary another name");
+    }
+    // A name such as /dev/stderr may lead to a log that the job is writing to as well.
+    let is_own_file = !path.starts_with("/dev") && !path.starts_with("/proc");
+    let opened = File::options().append(true).create(true).open(path);
+    let opened = opened.inspect(|file| _ = is_own_file.then(|| file.set_len(0)));
+    opened.map_err(|error| {
+        anyhow!("cannot write {path:?}: {error}\nhelp: give --summary a place that can be written")
+    })
 }
 
 /// A command that starts a run of its own, which is recorded to `out`.
@@ -71,47 +85,43 @@ pub(super) fn find_shim() -> anyhow::Result<PathBuf> {
     })
 }
 
-fn supervise(command: &mut Command) -> anyhow::Result<(u32, ExitStatus)> {
-    let mut child = command.spawn().map_err(|error| {
-        anyhow!(
-            "cannot run {:?}: {error}\nhelp: check the name, and that it is on PATH",
-            command.get_program()
-        )
-    })?;
-    // Only now, so that the job inherits the signals that we were told to ignore.
-    let mut signals = Signals::new([SIGCHLD, SIGINT, SIGQUIT, SIGTERM])?;
-    loop {
-        if let Some(status) = child.try_wait()? {
-            return Ok((child.id(), status));
-        }
-        // Ctrl-C and Ctrl-\ reach the job by themselves. We outlive them to print the summary.
-        if signals.wait().any(|signal| signal == SIGTERM) {
-            _ = rustix::process::kill_process(Pid::from_child(&child), Signal::TERM);
-        }
-    }
-}
-
-/// The trace that process `pid` began: `out`, or one beside it if another job had that name.
-fn find_trace(out: &Path, pid: u32, started_unix_s: u64) -> anyhow::Result<PathBuf> {
+/// The traces that the job's first process began, whose recorders are told how it ended.
+///
+/// That is `out`, or one beside it if another job had that name. There is a second if the process
+/// went on as another user.
+fn find_traces(out: &Path, job: &Ended, started_unix_s: u64) -> anyhow::Result<Vec<PathBuf>> {
     let folder =
         out.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let stem = out.file_stem().unwrap_or_default().as_bytes();
     let names =
         std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.file_name());
-    let beside =
-        names.filter(|name| name.as_bytes().starts_with(stem)).map(|name| out.with_file_name(name));
+    let beside = names
+        .filter(|name| name.as_bytes().starts_with(stem) && Some(&**name) != out.file_name())
+        .map(|name| out.with_file_name(name));
+    let mut traces = Vec::new();
     for path in std::iter::once(out.to_owned()).chain(beside) {
         let Some(run) = memshim_recorder::read_run(&path) else { continue };
-        if run.root_pid == pid && run.started_unix_s >= started_unix_s {
-            let began = Instant::now();
-            while Spool::find(&path, &run).is_some() && began.elapsed() < PATIENCE {
-                std::thread::sleep(Duration::from_millis(10));
-            }
-            return Ok(path);
+        // Containers that share the folder have the same pids, and hosts that do may have.
+        let host = rustix::system::uname();
+        let is_of_this_job = run.root_pid == job.pid
+            && run.started_unix_s >= started_unix_s
+            && (traces.is_empty()
+                || run.host == host.nodename().to_bytes() && is_other_users(&path));
+        if is_of_this_job {
+            let control = Spool::find(&path, &run).and_then(|spool| spool.control().ok());
+            control.inspect(|control| control.set_root_status(job.status.into_raw()));
+            traces.push(path);
         }
     }
-    bail!(
-        "the command left no trace at {out:?}\n\
-         help: a `memshim:` line above may say why; static and setuid programs cannot be recorded"
-    )
+    if traces.is_empty() {
+        bail!(
+            "the command left no trace at {out:?}\n\
+             help: a `memshim:` line above may say why; static and setuid programs cannot be recorded"
+        );
+    }
+    Ok(traces)
+}
+
+fn is_other_users(path: &Path) -> bool {
+    std::fs::metadata(path).is_ok_and(|file| file.uid() != rustix::process::geteuid().as_raw())
 }

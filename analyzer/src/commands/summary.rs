@@ -1,8 +1,10 @@
 //! `memanalyze TRACE...`.
 
+use std::fs::File;
+use std::io::Write;
 use std::path::PathBuf;
 
-use anyhow::{anyhow, bail};
+use anyhow::{Context, anyhow, bail};
 
 use crate::cli::View;
 use crate::findings::dossier::Dossier;
@@ -12,8 +14,8 @@ use crate::render::{self, svg::Charts};
 const DEFAULT_ROWS: usize = 10;
 
 /// Each trace is judged by itself, since hosts share neither clocks nor pids. The text and the
-/// charts then show the one in the worst trouble.
-pub fn summarize(paths: &[PathBuf], view: &View) -> anyhow::Result<()> {
+/// charts then show the one in the worst trouble. The text goes to `file`, or else to standard output.
+pub fn summarize(paths: &[PathBuf], view: &View, file: Option<File>) -> anyhow::Result<()> {
     let table = &view.table;
     let question =
         Question { pid: table.pid, pool: table.pool, fold_imports: !(view.imports || table.json) };
@@ -36,7 +38,8 @@ pub fn summarize(paths: &[PathBuf], view: &View) -> anyhow::Result<()> {
     }
 
     let rows = table.top.unwrap_or(DEFAULT_ROWS);
-    let style = render::text::Style { rows, colour: super::wants_colour(), trace: path };
+    let style =
+        render::text::Style { rows, colour: file.is_none() && super::wants_colour(), trace: path };
     let text = match view.site {
         _ if table.json => render::json::summaries(&all, table.top.unwrap_or(usize::MAX)),
         None => render::text::hosts(&all, &style) + &render::text::summary(summary, &style),
@@ -49,7 +52,10 @@ pub fn summarize(paths: &[PathBuf], view: &View) -> anyhow::Result<()> {
             render::text::site(&detail, &style)
         }
     };
-    super::print(&text)?;
+    match file {
+        Some(mut file) => file.write_all(text.as_bytes()).context("cannot write the summary")?,
+        None => super::print(&text)?,
+    }
     let Some(folder) = &table.svg else { return Ok(()) };
     let charts = super::waiting("drawing", || {
         Charts::all(&Dossier::of(&trace, summary, &Symbols::of(&trace), question), rows)

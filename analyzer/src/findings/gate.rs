@@ -30,6 +30,8 @@ pub enum Doubt {
     Lost,
     NotRecorded,
     TooShort,
+    /// A leak could hide in what this says was not seen.
+    Blind(Caveat),
     /// The budget lies within the error of a sampled figure.
     TooClose,
 }
@@ -75,6 +77,13 @@ pub fn peak(summary: &Summary, budget: Budget) -> (Outcome, Check<'_>) {
         Caveat::Blind(BlindSpot::HeapOff | BlindSpot::ForeignMalloc) => {
             budget.kind == Some(PoolKind::Heap)
         }
+        Caveat::Blind(BlindSpot::PythonMemoryUnseen) => {
+            matches!(budget.kind, Some(PoolKind::Heap | PoolKind::Python))
+        }
+        // Beside torch's tensors, a library's pool is a small part.
+        Caveat::Blind(BlindSpot::LibraryPoolCache) => {
+            budget.kind == Some(PoolKind::CudaReserved) && pool.is_some_and(|pool| pool.estimated)
+        }
         Caveat::ReservedUnseen | Caveat::Blind(BlindSpot::PoolCache) => {
             budget.kind == Some(PoolKind::CudaReserved)
         }
@@ -96,11 +105,12 @@ pub fn peak(summary: &Summary, budget: Budget) -> (Outcome, Check<'_>) {
 
 pub fn no_leaks(summary: &Summary) -> (Outcome, Check<'_>) {
     let is_judged = summary.processes.iter().any(|process| process.judged != Judged::TooShort);
-    let outcome = match doubt(summary) {
+    let outcome = match (doubt(summary), summary.warnings.hiding_place()) {
         _ if !summary.leaks.is_empty() => Outcome::Failed,
-        Some(doubt) => Outcome::Unknown(doubt),
-        None if !is_judged => Outcome::Unknown(Doubt::TooShort),
-        None => Outcome::Passed,
+        (Some(doubt), _) => Outcome::Unknown(doubt),
+        _ if !is_judged => Outcome::Unknown(Doubt::TooShort),
+        (None, Some(caveat)) => Outcome::Unknown(Doubt::Blind(caveat)),
+        (None, None) => Outcome::Passed,
     };
     (outcome, Check::Leaks(&summary.leaks))
 }

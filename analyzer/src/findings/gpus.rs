@@ -36,14 +36,18 @@ pub struct Split {
     /// Segments with no tensor in them, and the free parts of the others.
     pub cached: Option<u64>,
     pub fragmented: Option<u64>,
+    /// What is free in the pools of CUDA graphs and `MemPool`s.
+    pub private_pools: u64,
     pub other_libraries: u64,
     pub context: Option<u64>,
     pub other_processes: Option<u64>,
+    /// The part of that which the job's other processes are known to have.
+    pub siblings: u64,
     /// The sum of the parts that are not known one by one.
     pub unattributed: Option<u64>,
     pub used: Option<u64>,
     pub free: Option<u64>,
-    /// NVML's figures are from a moment when another amount was reserved, and were adjusted.
+    /// NVML's figures are from a moment when another amount was, or may have been, reserved.
     pub is_adjusted: bool,
 }
 
@@ -84,36 +88,47 @@ fn describe(program: &Program, device: u8, gpu: &Gpu) -> GpuBooks {
 impl Split {
     pub fn of(program: &Program, gpu: &Gpu, books: Books) -> Self {
         let is_blind = |spot| program.blind_spots.contains(&spot);
-        // Tensors outside the segments that we saw: the allocator has a source that we do not know.
-        let fragmented = books.busy_segment_bytes.checked_sub(books.tensor_bytes);
-        let sees_cache = fragmented.is_some() && !is_blind(BlindSpot::PoolCache);
-        let reserved = books.reserved_bytes.max(books.tensor_bytes);
+        let in_default_pool = (books.tensor_bytes)
+            .saturating_sub(books.private_tensor_bytes)
+            .saturating_sub(books.outside_tensor_bytes);
+        let default_pool = books.segment_bytes.saturating_sub(books.private_segment_bytes);
+        let fragmented = books.busy_segment_bytes.checked_sub(in_default_pool);
+        // With no segment at all, the allocator has a source that we do not know.
+        let sees_cache = fragmented.is_some()
+            && !is_blind(BlindSpot::PoolCache)
+            && (books.segment_bytes > 0 || !gpu.has_unseen_segments);
         let mut split = Self {
             at_ns: books.at_ns,
             reserved: books.reserved_bytes,
             tensors: books.tensor_bytes,
-            cached: sees_cache
-                .then(|| books.segment_bytes.saturating_sub(books.busy_segment_bytes)),
+            cached: sees_cache.then(|| default_pool.saturating_sub(books.busy_segment_bytes)),
             fragmented: fragmented.filter(|_| sees_cache),
+            private_pools: books.private_segment_bytes.saturating_sub(books.private_tensor_bytes),
             other_libraries: books.reserved_bytes.saturating_sub(books.segment_bytes),
             ..Self::default()
         };
         let Some(reading) = nearest(&gpu.readings, books) else { return split };
         let total = reading.used_bytes.saturating_add(reading.free_bytes);
-        let used = (reading.used_bytes - reading.reserved_bytes).saturating_add(reserved);
-        if used > total {
+        let used =
+            (reading.used_bytes - reading.reserved_bytes).saturating_add(books.reserved_bytes);
+        let allocated = books.reserved_bytes.saturating_add(books.outside_tensor_bytes);
+        if used > total || used < allocated.max(books.tensor_bytes) {
             return split;
         }
         (split.used, split.free) = (Some(used), Some(total - used));
-        split.is_adjusted = reading.reserved_bytes != books.reserved_bytes;
+        split.is_adjusted =
+            reading.reserved_bytes != books.reserved_bytes || gpu.has_unseen_segments;
         split.other_processes = reading.own_bytes.map(|own| reading.used_bytes.saturating_sub(own));
-        let own_bytes = reading.own_bytes.filter(|_| sees_cache && !is_blind(BlindSpot::Managed));
+        split.siblings = reading.sibling_bytes;
+        let knows_all_but_context =
+            sees_cache && !gpu.has_unseen_segments && !is_blind(BlindSpot::Managed);
+        let own_bytes = reading.own_bytes.filter(|_| knows_all_but_context);
         split.context = own_bytes.map(|own| own.saturating_sub(reading.reserved_bytes));
         let known = [split.cached, split.fragmented, split.context, split.other_processes];
         let rest = known
             .iter()
             .flatten()
-            .chain([&split.tensors, &split.other_libraries])
+            .chain([&split.tensors, &split.private_pools, &split.other_libraries])
             .fold(used, |rest, part| rest.saturating_sub(*part));
         split.unattributed = known.contains(&None).then_some(rest);
         split
@@ -123,10 +138,14 @@ impl Split {
 /// Best is a reading with just as much reserved: the one in force then, or else the next.
 fn nearest(readings: &[Reading], books: Books) -> Option<&Reading> {
     let sane = || readings.iter().filter(|reading| reading.used_bytes >= reading.reserved_bytes);
-    let around = [
+    let mut around = [
         sane().rfind(|reading| reading.at_ns <= books.at_ns),
         sane().find(|reading| reading.at_ns > books.at_ns),
     ];
+    // The one in force may be from before memory was taken that we did not see.
+    if books.outside_tensor_bytes > 0 {
+        around.reverse();
+    }
     let alike =
         around.into_iter().flatten().find(|reading| reading.reserved_bytes == books.reserved_bytes);
     alike.or(around.into_iter().flatten().min_by_key(|reading| reading.at_ns.abs_diff(books.at_ns)))

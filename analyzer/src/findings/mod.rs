@@ -6,6 +6,7 @@ mod contents;
 mod cycles;
 pub mod diff;
 pub mod dossier;
+mod ending;
 pub mod flame;
 pub mod gate;
 pub mod gpus;
@@ -28,11 +29,11 @@ pub use caveats::{Caveat, Warnings};
 pub use checkup::{Checkup, Python};
 pub use contents::{Contents, Row};
 pub use cycles::Cycle;
+pub use ending::{Ending, SIGINT};
 pub use leaks::holder::{Holder, Kind as HolderKind};
 pub use leaks::{Judged, Leak, Recurring};
 use memshim_trace::model::{Program, Trace};
 use memshim_trace::pool::PoolKind;
-use memshim_trace::record::How;
 use memshim_trace::steps::Signal;
 pub use numbering::SiteDetail;
 pub use out_of_memory::{Cause, OutOfMemory, Outcome, Retries};
@@ -62,7 +63,7 @@ pub struct Summary {
     pub warnings: Warnings,
     /// The root's command line, and how the root ended.
     pub command: Vec<String>,
-    pub ending: Option<How>,
+    pub ending: Option<Ending>,
     /// The best signal that any process gave, and the most steps by it.
     pub steps: Option<(Signal, u64)>,
     /// In order of starting.
@@ -80,6 +81,8 @@ pub struct Summary {
     pub out_of_memory: Vec<OutOfMemory>,
     pub retries: Vec<Retries>,
     pub gpus: Vec<gpus::GpuBooks>,
+    /// The processes that piled up memory, and were too short to be judged.
+    unjudged: Vec<u32>,
     numbers: HashMap<Option<(String, u32)>, usize>,
 }
 
@@ -90,7 +93,7 @@ pub struct Process {
     pub started_ns: u64,
     /// After its last exec.
     pub command: Vec<String>,
-    pub ending: Option<How>,
+    pub ending: Option<Ending>,
     /// Whether "live" is at the end of a Python script, and not at the last event.
     pub script_ended: bool,
     pub peak_rss_bytes: Option<u64>,
@@ -113,7 +116,7 @@ impl Summary {
             host: trace.run.as_ref().map(|run| sites::text_of(&run.host)).unwrap_or_default(),
             warnings: Warnings::of(trace),
             command: root.map(|root| command_of(root)).unwrap_or_default(),
-            ending: root.and_then(|root| root.ending).map(|ending| ending.how),
+            ending: root.and_then(|root| Ending::of(trace, root)),
             steps: None,
             processes: Vec::new(),
             leaks: Vec::new(),
@@ -125,6 +128,7 @@ impl Summary {
             out_of_memory: Vec::new(),
             retries: Vec::new(),
             gpus: gpus::of(trace, question.pid),
+            unjudged: Vec::new(),
             numbers: HashMap::new(),
         };
         for programs in tree
@@ -138,6 +142,11 @@ impl Summary {
                 judged = summary.examine(sites);
             }
             summary.processes.push(Process::of(&all_sites, judged, trace, question));
+        }
+        // Where nothing at all was judged, the verdict itself says so.
+        if summary.processes.iter().any(|process| process.judged != Judged::TooShort) {
+            let first = summary.unjudged.first().map(|pid| Caveat::GrewUnjudged { pid: *pid });
+            summary.warnings.caveats.extend(first);
         }
         let is_asked = |leak: &Leak| {
             question.pool.is_none_or(|kind| leak.parts.iter().any(|(pool, _)| pool.kind == kind))
@@ -187,6 +196,16 @@ impl Summary {
             }
             self.out_of_memory.push(error);
         }
+        let pid = sites.program.identity.pid;
+        if leaks.is_empty() && judged == Judged::TooShort && leaks::may_have_leaked(sites) {
+            self.unjudged.push(pid);
+        }
+        if leaks.is_empty() && self.fragmentation.iter().all(|holes| holes.pid != pid) {
+            let growth = resident::books::unexplained_growth(sites.program);
+            self.warnings
+                .caveats
+                .extend(growth.map(|bytes| Caveat::UnexplainedGrowth { pid, bytes }));
+        }
         self.leaks.extend(leaks);
         self.retries.extend(out_of_memory::retries(sites));
         judged
@@ -215,7 +234,7 @@ impl Summary {
     /// Of two summaries, the greater is in the worse trouble.
     pub fn gravity(&self) -> impl Ord + use<> {
         let ran_out = !self.out_of_memory.is_empty()
-            || self.kill.as_ref().is_some_and(|kill| kill.is_for_memory() != Some(false));
+            || self.kill.as_ref().is_some_and(|kill| kill.is_likely_for_memory());
         let others = self.cycles.len() + self.fragmentation.len() + self.copies.len();
         let fastest = self.leaks.first().map(|leak| leak.bytes_per_second as u64);
         let largest = self.main_process().map(Process::largest_peak_bytes);
@@ -274,7 +293,7 @@ impl Process {
             parent: Some(first.identity.parent_pid).filter(is_traced),
             started_ns: first.identity.started_ns,
             command: command_of(last),
-            ending: last.ending.map(|ending| ending.how),
+            ending: Ending::of(trace, last),
             script_ended: last.script_end_ns.is_some(),
             peak_rss_bytes: last.ending.and_then(|ending| ending.peak_rss_bytes),
             steps: best_steps(programs.iter().filter_map(|sites| sites.program.steps())),

@@ -1,10 +1,11 @@
 //! Why did a GPU run out of memory?
 //!
-//! The request lacked so many bytes. A leak, torch's free but unusable memory and other processes
-//! are each asked whether they hold at least that much, and a fair share of the GPU. The largest
+//! The request lacked so many bytes. A leak, torch's free but unusable memory, its private pools
+//! and other processes are each asked whether they hold at least that much, and a fair share of the GPU. The largest
 //! that does is the cause. If none does, the job simply needs more than there is.
 
 use memshim_trace::context::ContextId;
+use memshim_trace::gpu::{Failure, Purpose};
 use memshim_trace::model::{Gpu, PostMortem};
 use memshim_trace::pool::Pool;
 use memshim_trace::record::How;
@@ -29,7 +30,11 @@ pub struct OutOfMemory {
     pub outcome: Outcome,
     /// Counted from 1. `None` if no step had ever been finished.
     pub step: Option<u64>,
-    pub asked_bytes: u64,
+    pub purpose: Purpose,
+    /// `None` if the size is not known.
+    pub asked_bytes: Option<u64>,
+    /// The whole segment that torch asked the driver for, if that is more.
+    pub segment_bytes: Option<u64>,
     pub place: Place,
     pub cause: Cause,
     /// The device then, with the driver's own figures for used and free where there are any.
@@ -56,6 +61,8 @@ pub enum Cause {
     /// With the bytes that it held on the device then.
     Leak(Box<Leak>, u64),
     Fragmentation,
+    /// The pools of CUDA graphs and `MemPool`s keep memory that is free.
+    PrivatePools,
     /// With their bytes. Unless `is_certain`, those are all that the process itself has not
     /// visibly allocated.
     OtherProcesses {
@@ -65,6 +72,10 @@ pub enum Cause {
     /// A limit that was set on torch's allocator.
     Limit,
     Peak,
+    /// There was no room for a context, and NVML did not show who had the memory.
+    NoContext,
+    /// The allocator's calls to the driver were not seen, as on ROCm.
+    Unknown,
 }
 
 pub struct Segment {
@@ -156,26 +167,20 @@ fn explain(sites: &Sites<'_>, gpu: &Gpu, post_mortem: &PostMortem) -> OutOfMemor
         outcome: match program.ending.map(|ending| ending.how) {
             _ if went_on => Outcome::Caught,
             Some(How::Exit(0) | How::Exec) => Outcome::Caught,
-            Some(How::Exit(_) | How::Vanished) => Outcome::Fatal,
+            Some(How::Exit(_) | How::Signal(_) | How::Vanished) => Outcome::Fatal,
             None => Outcome::Open,
         },
         step: post_mortem.ticks.best().map(|signal| post_mortem.ticks.ticks(signal) + 1),
-        asked_bytes: request.size,
+        purpose: failure.purpose,
+        asked_bytes: Some(request.size).filter(|bytes| *bytes > 0),
+        segment_bytes: failure.segment_bytes.filter(|bytes| *bytes > request.size),
         place: sites.place(request.context),
-        cause: match failure.driver_refused {
-            true => cause(
-                request.size,
-                &split,
-                reserved_free_bytes,
-                leak(sites, post_mortem, pool, &alive),
-            ),
-            false => limited(
-                request.size,
-                &split,
-                reserved_free_bytes,
-                leak(sites, post_mortem, pool, &alive),
-            ),
-        },
+        cause: choose_cause(
+            failure,
+            &split,
+            reserved_free_bytes,
+            leak(sites, post_mortem, pool, &alive),
+        ),
         split,
         reserved_free_bytes,
         largest_gap_bytes: reserved_free_bytes.map(|_| record.largest_gap_bytes),
@@ -209,6 +214,26 @@ fn leak(
     leaks.max_by_key(|(_, held)| *held)
 }
 
+fn choose_cause(
+    failure: Failure,
+    split: &Split,
+    reserved_free: Option<u64>,
+    leak: Option<(Leak, u64)>,
+) -> Cause {
+    let asked_bytes = failure.request.size.max(failure.segment_bytes.unwrap_or(0));
+    let sees_allocator = split.reserved > 0 || failure.free_and_total.is_some();
+    match (failure.purpose, split.used.zip(split.free)) {
+        // A process without a context has nothing on the GPU, so all that is in use is others'.
+        (Purpose::Context, Some((bytes, free))) if bytes > free => {
+            Cause::OtherProcesses { bytes, is_certain: true }
+        }
+        (Purpose::Context, _) => Cause::NoContext,
+        _ if failure.driver_refused => cause(asked_bytes, split, reserved_free, leak),
+        _ if sees_allocator => limited(asked_bytes, split, reserved_free, leak),
+        _ => leak.map_or(Cause::Unknown, |(leak, held)| Cause::Leak(Box::new(leak), held)),
+    }
+}
+
 fn cause(
     asked_bytes: u64,
     split: &Split,
@@ -228,6 +253,7 @@ fn cause(
     let candidates = [
         leak.map(|(leak, held)| (held, Cause::Leak(Box::new(leak), held))),
         reserved_free.map(|bytes| (bytes, Cause::Fragmentation)),
+        Some((split.private_pools, Cause::PrivatePools)),
         others.map(|(bytes, is_certain)| (bytes, Cause::OtherProcesses { bytes, is_certain })),
     ];
     let suffices = |bytes: u64| {

@@ -82,8 +82,11 @@ impl PoolSummary {
 
 /// Whether `program`'s figures for `pool` are less than exact.
 pub fn is_estimated(program: &Program, pool: Pool) -> bool {
-    let misses_cache =
-        pool.kind == PoolKind::CudaReserved && program.blind_spots.contains(&BlindSpot::PoolCache);
+    let is_blind = |spot| program.blind_spots.contains(&spot);
+    let has_tensors = pool.inner().is_some_and(|inner| program.pools.contains_key(&inner));
+    let misses_cache = pool.kind == PoolKind::CudaReserved
+        && (is_blind(BlindSpot::PoolCache)
+            || is_blind(BlindSpot::LibraryPoolCache) && !has_tensors);
     misses_cache
         || program.is_sampled(pool)
         || program.lost.iter().any(|(kind, _)| *kind == Some(pool.kind))
@@ -132,6 +135,7 @@ pub fn of(programs: &[Sites<'_>], fold_imports: bool) -> Vec<PoolSummary> {
             PoolKind::Mmap => own_bytes.saturating_sub(python_bytes) > heap_bytes,
             // Which line happened to make torch take a segment says little.
             PoolKind::CudaReserved => !pool.inner().is_some_and(|inner| present.contains(&inner)),
+            PoolKind::Unknown => false,
         };
         outer = Some((pool, bytes));
     }

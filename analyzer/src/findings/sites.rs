@@ -15,6 +15,7 @@ use super::work::{self, Phase, Work};
 
 const ALLOCATORS: [&str; 5] =
     ["/libc.so", "/libstdc++.so", "/libc++.so", "/ld-linux", "/libgcc_s.so"];
+const INSTALL_FOLDERS: [&str; 6] = ["bin", "sbin", "lib", "lib64", "libexec", "site-packages"];
 const MODEL_CODE: [&str; 3] = ["/torch/nn/modules/", "/torch/autograd/", "/torch/optim/"];
 
 /// A file and a line, or a library and an address. `None` where there is no frame.
@@ -121,7 +122,7 @@ impl<'a> Sites<'a> {
                     origin.in_model |= model_code.get(function.file.0 as usize) == Some(&true);
                     origin.importing = !is_users && (origin.importing || is_import_machinery(file));
                 }
-                Label::Backing => origin.backing = true,
+                label if label.is_backing() => origin.backing = true,
                 Label::Sampled => origin.is_sampled = true,
                 Label::Native { library, .. } if origin.script.is_none() => {
                     let is_users = !ALLOCATORS.iter().any(|name| has(program.name(library), name));
@@ -140,6 +141,19 @@ impl<'a> Sites<'a> {
             module_names: work::module_names(program),
             symbols,
         }
+    }
+
+    /// Whether the program ran any code of the user's own: a Python file outside the libraries, or a
+    /// program or library that lies in none of the folders into which software is installed.
+    pub fn ran_users_code(&self) -> bool {
+        let is_installed = |library: NameId| {
+            let mut folders = self.program.name(library).split(|&byte| byte == b'/').rev().skip(1);
+            folders.any(|folder| INSTALL_FOLDERS.iter().any(|name| folder == name.as_bytes()))
+        };
+        self.origins.iter().any(|origin| match origin.frame {
+            Some(Label::Native { library, .. }) => !is_installed(library),
+            _ => origin.is_users,
+        })
     }
 
     pub fn origin(&self, context: ContextId) -> &Origin {

@@ -178,19 +178,32 @@ pub fn recurring(found: &Recurring) -> String {
 }
 
 pub fn kill(kill: &Kill) -> String {
+    let signal = kill.signal.map_or("a signal".into(), words::signal);
+    let not_known = "Whether for want of memory is not known";
     let how = match kill.evidence {
+        Evidence::OtherSignal => format!("by {signal}"),
         Evidence::CgroupCount => {
-            "by the kernel, for want of memory: the cgroup's count of such kills rose"
+            "by the kernel, for want of memory: the cgroup's count of such kills rose".into()
         }
         Evidence::MachineCount => {
             "most likely by the kernel, for want of memory: the machine's count of such kills rose"
+                .into()
         }
-        Evidence::CountsStill => {
-            "by a signal, and not by the kernel for want of memory: its count of such kills did not rise"
-        }
-        Evidence::NoCount => {
-            "by a signal. Whether for want of memory is not known: the kernel's count could not be read afterwards"
-        }
+        Evidence::CountsDisagree => format!(
+            "by {signal}. {not_known}: the machine's count of such kills rose, but not that of the \
+             cgroup in which the process was last seen"
+        ),
+        Evidence::CountsStill if kill.was_full() => format!(
+            "by {signal}. The kernel's count of kills for memory did not rise, but memory was nearly \
+             full, so a scheduler or a daemon may have killed it for that"
+        ),
+        Evidence::CountsStill => format!(
+            "by {signal}, and not by the kernel for want of memory: its count of such kills did not rise"
+        ),
+        Evidence::NoCount => format!(
+            "by {signal}. {not_known}: the kernel's count could not be read afterwards{}",
+            if kill.was_full() { ". It is likely, since memory was nearly full" } else { "" }
+        ),
     };
     format!("pid {} was killed at {}, {how}", kill.pid, duration(seconds(kill.at_ns)))
 }
@@ -210,7 +223,7 @@ pub const KILL_ADVICE: &str =
 /// The worst that was found, in a few words.
 pub fn headline(summary: &Summary) -> String {
     let line = |place| super::words::subject(place, 40);
-    let killed = summary.kill.as_ref().filter(|kill| kill.is_for_memory() == Some(true));
+    let killed = summary.kill.as_ref().filter(|kill| kill.is_likely_for_memory());
     let findings = [
         summary
             .out_of_memory
@@ -225,9 +238,7 @@ pub fn headline(summary: &Summary) -> String {
         summary.copies.first().map(|_| "Workers copy their parent's memory".into()),
         summary.fragmentation.first().map(|_| "The heap is fragmented".into()),
     ];
-    findings
-        .into_iter()
-        .flatten()
-        .next()
-        .unwrap_or_else(|| super::words::no_leak(summary.main_process()).0.into())
+    findings.into_iter().flatten().next().unwrap_or_else(|| {
+        super::words::no_leak(summary.main_process(), &summary.warnings).0.into()
+    })
 }

@@ -55,6 +55,7 @@ pub fn sentence(outcome: Outcome, check: &Check<'_>) -> String {
             "not all of that memory was recorded. Give the budget to another pool"
         }
         Doubt::TooShort => "the run is too short to tell a leak from warm-up. Give it more steps",
+        Doubt::Blind(_) => "one could hide in what was not seen. See the notes",
         Doubt::TooClose => "the sampling's error is larger than the difference. Leave more room",
     };
     format!("{found}, but {doubt}")

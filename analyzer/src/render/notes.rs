@@ -4,7 +4,7 @@ use memshim_trace::event::BlindSpot;
 use memshim_trace::model::State;
 use memshim_trace::record::Finish;
 
-use super::units::{count, counted, duration, seconds};
+use super::units::{count, counted, duration, seconds, size};
 use crate::findings::{Caveat, Warnings};
 
 /// Everything that limits what the figures mean, most serious first.
@@ -77,6 +77,59 @@ pub fn caveat(caveat: &Caveat) -> String {
             "The heap was sampled (MEMSHIM_HEAP): its figures are estimates, within their ± 19 times in 20.".into()
         }
         Caveat::Blind(BlindSpot::HeapOff) => "The heap was not recorded (MEMSHIM_HEAP=off).".into(),
+        Caveat::Blind(BlindSpot::LibraryPoolCache) => {
+            "A library used cudaMallocAsync, whose pool keeps memory that has been freed. \
+             cuda-reserved has only its blocks in use, so it is a lower bound."
+                .into()
+        }
+        Caveat::Blind(BlindSpot::PythonBypassesMalloc) => {
+            "This Python has an allocator of its own, such as mimalloc. Its objects are not in the \
+             heap but in the pool python, where those under 16 KiB are sampled."
+                .into()
+        }
+        Caveat::Blind(BlindSpot::PythonMemoryUnseen) => {
+            "Python's objects were not recorded: this Python takes them from mimalloc, which memshim \
+             can follow only in CPython 3.13 and 3.14 with the GIL."
+                .into()
+        }
+        Caveat::Blind(BlindSpot::PythonFoundLate) => {
+            "Python was loaded late, and was running before memshim found it. What it allocated until \
+             then has no Python stack."
+                .into()
+        }
+        Caveat::Blind(BlindSpot::SwitchedStacks) => {
+            "A thread switched between greenlets inside a module or an operator. Sizes are right, but \
+             operators, modules and their calls may be mixed up, and a suspended greenlet's variables \
+             are not searched for holders."
+                .into()
+        }
+        Caveat::Blind(BlindSpot::NoResidentDetail) => {
+            "This kernel, such as gVisor's, gives only the total of resident memory. Pages that \
+             workers share or copy, and a kill for memory, cannot be seen."
+                .into()
+        }
+        Caveat::Blind(BlindSpot::Unknown) => {
+            "A newer memshim recorded something that this memanalyze does not know. Upgrade it to see all.".into()
+        }
+        Caveat::UnseenEnd { pid, seconds } => format!(
+            "Nothing was recorded of the last {} of pid {pid}. It may have become a program that cannot \
+             be recorded here: a static one, another user's, or one without LD_PRELOAD.",
+            duration(seconds as f64)
+        ),
+        Caveat::GrewUnjudged { pid } => format!(
+            "pid {pid} piled up memory in your own code, but ended too soon to tell a leak from warm-up. \
+             Let it run for longer."
+        ),
+        Caveat::UnexplainedGrowth { pid, bytes } => format!(
+            "The resident memory of pid {pid} grew steadily by ~{} that no recorded allocation explains. \
+             A library may have an allocator of its own.",
+            size(bytes)
+        ),
+        Caveat::FailedOnFullGpu { pid, device, free_bytes } => format!(
+            "pid {pid} failed while cuda:{device} had only {} free. A library may have run out of memory \
+             unseen; MEMSHIM_DRIVER=1 would show that.",
+            size(free_bytes)
+        ),
         Caveat::Thinned(reduced) => {
             let more = format!(" Of {} that had ended, only the totals are left.", counted(reduced, "process"));
             format!(

@@ -82,6 +82,6 @@ pub fn signal(signal: Signal) -> (&'static str, &'static str) {
         Signal::Optimizer => ("optimizer", "a step of an optimizer"),
         Signal::Loader => ("dataloader", "a batch of a DataLoader"),
         Signal::Model => ("model", "a call of the model"),
-        Signal::Loop(_) => ("loop", "a round of a loop in the job's own code"),
+        Signal::Loop(_) | Signal::Unknown => ("loop", "a round of a loop in the job's own code"),
     }
 }

@@ -2,14 +2,15 @@
 
 use memshim_trace::model::State;
 use memshim_trace::pool::{Amount, Pool, PoolKind};
-use memshim_trace::record::How;
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 pub use super::notes::{caveat, warnings};
 use super::units::{count, counted, duration, seconds, size};
 use crate::findings::flame::Part;
 use crate::findings::resident::tree::Total;
-use crate::findings::{Frame, Judged, Leak, Place, PoolSummary, Process, Summary, sampling_error};
+use crate::findings::{
+    Ending, Frame, Judged, Leak, Place, PoolSummary, Process, Summary, Warnings, sampling_error,
+};
 
 /// Spells out what a terminal would obey, what would reorder a line and what XML forbids.
 pub fn clean(text: &str) -> String {
@@ -120,13 +121,21 @@ pub fn code(place: &Place) -> String {
         .unwrap_or_default()
 }
 
-pub fn ending(how: Option<How>, state: State) -> String {
-    match how {
-        Some(How::Exit(code)) => format!("exit {code}"),
-        Some(How::Vanished) => "killed".into(),
+pub fn ending(ending: Option<Ending>, state: State) -> String {
+    match ending {
+        Some(Ending::Exited(code)) => format!("exit {code}"),
+        Some(Ending::Interrupted) => "interrupted".into(),
+        Some(Ending::Killed(Some(number))) => format!("killed by {}", signal(number)),
+        Some(Ending::Killed(None)) => "killed".into(),
         None if state == State::Recording => "running".into(),
-        Some(How::Exec) | None => "end unknown".into(),
+        Some(Ending::Unknown) | None => "end unknown".into(),
     }
+}
+
+/// "SIGTERM", or "signal 40".
+pub fn signal(number: u8) -> String {
+    let name = signal_hook::low_level::signal_name(number.into());
+    name.map_or_else(|| format!("signal {number}"), str::to_owned)
 }
 
 /// "1 process, 300 steps, 13.5 s, exit 0   trace complete, no events lost".
@@ -194,17 +203,25 @@ pub fn keeps(leak: &Leak) -> String {
 }
 
 /// The verdict where there is no suspect: a heading, and its grounds.
-pub fn no_leak(process: Option<&Process>) -> (&'static str, String) {
-    match process.map_or(Judged::TooShort, |process| process.judged) {
-        Judged::Steps(steps) => {
-            ("No leak", format!("no line grows steadily over steps 2-{}", count(steps)))
-        }
-        Judged::Seconds(work) => {
-            ("No leak", format!("no line grows steadily over {} of work", duration(work)))
-        }
+pub fn no_leak(process: Option<&Process>, warnings: &Warnings) -> (&'static str, String) {
+    let span = match process.map_or(Judged::TooShort, |process| process.judged) {
+        Judged::Steps(steps) => format!("steps 2-{}", count(steps)),
+        Judged::Seconds(work) => format!("{} of work", duration(work)),
         Judged::TooShort => {
-            ("Too short", "too few steps, or too little work, to tell a leak from warm-up".into())
+            return (
+                "Too short",
+                "too few steps, or too little work, to tell a leak from warm-up".into(),
+            );
         }
+    };
+    match warnings.hiding_place() {
+        None => ("No leak", format!("no line grows steadily over {span}")),
+        Some(_) => (
+            "Unknown",
+            format!(
+                "no line that was seen grows steadily over {span}, but a leak could hide in what was not seen"
+            ),
+        ),
     }
 }
 

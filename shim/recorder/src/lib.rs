@@ -4,18 +4,20 @@
 //! work on whatever the recorder has not yet written, so that a running, a finished and a killed
 //! job are read alike.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod archive;
 pub mod claim;
 mod drain;
 pub mod nvml;
+mod pidfd;
 pub mod preload;
 pub mod process;
 mod recover;
 mod samplers;
 mod serve;
 pub mod spool;
+mod statuses;
 
 pub use recover::{SealError, open, read_run, seal};
 pub use serve::serve;

@@ -6,14 +6,16 @@
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::ops::Range;
+use std::os::fd::OwnedFd;
 
+use memshim_trace::record::How;
 use memshim_trace::resident::{Sample, Shares};
 use rustix::fs::{Mode, OFlags};
 use serde::{Deserialize, Serialize};
 
 /// Names a process even after its pid has been reused. The pid is the one in /proc, which in a
 /// nested namespace need not be what `getpid` says.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct ProcessKey {
     pub pid: u32,
     pub start_ticks: u64,
@@ -25,10 +27,23 @@ impl ProcessKey {
     }
 
     pub fn is_alive(self) -> bool {
+        self.observe().0
+    }
+
+    /// Whether the process is alive and has not begun to exit.
+    pub(crate) fn is_running(self) -> bool {
+        Stat::read(self.pid).is_ok_and(|stat| stat.key == self && !stat.is_exiting)
+    }
+
+    /// Whether the process is alive, and its status if it is dying or is a zombie.
+    pub(crate) fn observe(self) -> (bool, Option<How>) {
         match Stat::read(self.pid) {
-            Ok(stat) => stat.key == self && !stat.ended,
+            Ok(stat) if stat.key == self => {
+                (!stat.ended, stat.exit_status.and_then(How::from_wait_status))
+            }
+            Ok(_) => (false, None),
             // A process that has made itself unreadable is still there.
-            Err(error) => error.kind() == io::ErrorKind::PermissionDenied,
+            Err(error) => (error.kind() == io::ErrorKind::PermissionDenied, None),
         }
     }
 
@@ -50,31 +65,29 @@ pub fn boot_id() -> Vec<u8> {
 }
 
 pub fn own_peak_rss_bytes() -> Option<u64> {
-    field(read("self", "status", &mut [0; 4096]).ok()?, "VmHWM:")
+    let [peak] = fields("self", "status", ["VmHWM:"]);
+    peak
 }
 
-/// It takes microseconds. The time is left for the caller to fill in.
-pub fn quick_sample(pid: u32) -> Option<Sample> {
-    let mut buffer = [0; 4096];
-    let status = read(pid, "status", &mut buffer).ok()?;
-    Some(Sample {
-        at_ns: 0,
-        rss_bytes: field(status, "VmRSS:")?,
-        anonymous_bytes: field(status, "RssAnon:")?,
-        shares: None,
-    })
+pub fn own_thread_count() -> Option<u64> {
+    let [threads] = fields("self", "status", ["Threads:"]);
+    threads
 }
 
-/// It takes some milliseconds for each gigabyte.
+/// The resident bytes of a process, and the anonymous part of them where the kernel tells it. It
+/// takes microseconds.
+pub fn resident_bytes(pid: u32) -> Option<(u64, Option<u64>)> {
+    let [rss, anonymous] = fields(pid, "status", ["VmRSS:", "RssAnon:"]);
+    Some((rss?, anonymous))
+}
+
+/// It takes some milliseconds for each gigabyte. The caller fills in the time.
 pub fn full_sample(process: impl Display) -> Option<Sample> {
-    let mut buffer = [0; 2048];
-    let rollup = read(process, "smaps_rollup", &mut buffer).ok()?;
-    let [rss, anonymous, pss, clean, dirty] =
-        ["Rss:", "Anonymous:", "Pss:", "Private_Clean:", "Private_Dirty:"]
-            .map(|name| field(rollup, name));
+    let names = ["Rss:", "Anonymous:", "Pss:", "Private_Clean:", "Private_Dirty:"];
+    let [rss, anonymous, pss, clean, dirty] = fields(process, "smaps_rollup", names);
     let shares =
         Some(Shares { pss_bytes: pss?, private_bytes: clean? + dirty?, dirty_bytes: dirty? });
-    Some(Sample { at_ns: 0, rss_bytes: rss?, anonymous_bytes: anonymous?, shares })
+    Some(Sample { rss_bytes: rss?, anonymous_bytes: anonymous?, shares, ..Sample::default() })
 }
 
 /// The number on the line that begins with the word `name`. One in "kB" is turned into bytes.
@@ -87,25 +100,64 @@ pub fn field(text: &[u8], name: &str) -> Option<u64> {
     })
 }
 
-fn read<'a>(process: impl Display, file: &str, buffer: &'a mut [u8]) -> io::Result<&'a [u8]> {
-    let mut path = io::Cursor::new([0; 40]);
+fn fields<const N: usize>(process: impl Display, file: &str, names: [&str; N]) -> [Option<u64>; N] {
+    open(process, file).map_or([None; N], |file| fields_in(file, names))
+}
+
+fn fields_in<const N: usize>(file: OwnedFd, names: [&str; N]) -> [Option<u64>; N] {
+    let mut found = [None; N];
+    for_each_line(file, |line| {
+        for (value, name) in found.iter_mut().zip(names) {
+            if line.starts_with(name.as_bytes()) {
+                *value = field(line, name);
+            }
+        }
+    });
+    found
+}
+
+/// Passes on each line of a file. One that is longer than the buffer, as the list of a user's
+/// groups can be, comes in pieces.
+pub fn for_each_line(file: OwnedFd, mut take: impl FnMut(&[u8])) {
+    let (mut buffer, mut filled) = ([0; 2048], 0);
+    while let Ok(count @ 1..) = rustix::io::read(&file, &mut buffer[filled..]) {
+        filled += count;
+        let whole = match buffer[..filled].iter().rposition(|&byte| byte == b'\n') {
+            Some(last) => last + 1,
+            None if filled == buffer.len() => filled,
+            None => 0,
+        };
+        buffer[..whole].split(|&byte| byte == b'\n').for_each(&mut take);
+        buffer.copy_within(whole..filled, 0);
+        filled -= whole;
+    }
+}
+
+/// Opens `/proc/PROCESS/FILE`.
+pub fn open(process: impl Display, file: &str) -> io::Result<OwnedFd> {
+    let mut path = io::Cursor::new([0; 64]);
     write!(path, "/proc/{process}/{file}")?;
     let path = &path.get_ref()[..path.position() as usize];
-    let file = rustix::fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
-    let length = rustix::io::read(file, &mut *buffer)?;
-    Ok(&buffer[..length])
+    Ok(rustix::fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?)
 }
+
+const PF_EXITING: u64 = 4;
 
 struct Stat {
     key: ProcessKey,
     ended: bool,
+    is_exiting: bool,
+    /// The wait status of a process that has begun to exit, unless it is zero.
+    exit_status: Option<i32>,
     cpu_ticks: u64,
     arguments: Range<usize>,
 }
 
 impl Stat {
     fn read(process: impl Display) -> io::Result<Self> {
-        Self::parse(read(process, "stat", &mut [0; 1200])?).ok_or(io::ErrorKind::InvalidData.into())
+        let mut buffer = [0; 1200];
+        let length = rustix::io::read(open(process, "stat")?, &mut buffer)?;
+        Self::parse(&buffer[..length]).ok_or(io::ErrorKind::InvalidData.into())
     }
 
     fn parse(line: &[u8]) -> Option<Self> {
@@ -115,13 +167,19 @@ impl Stat {
         // Numbered as in proc_pid_stat(5).
         let field = |number: usize| fields.split_whitespace().nth(number - 3);
         let number = |number| field(number)?.parse::<u64>().ok();
+        let is_exiting = number(9)? & PF_EXITING != 0;
         Some(Self {
+            is_exiting,
             key: ProcessKey {
                 pid: std::str::from_utf8(pid).ok()?.parse().ok()?,
                 start_ticks: number(22)?,
             },
             // A main thread that has called pthread_exit is a zombie while the others work on.
             ended: matches!(field(3)?, "Z" | "X") && number(20)? <= 1,
+            // Zero is also what a reader gets who may not see the status.
+            exit_status: number(52)
+                .filter(|status| *status != 0 && is_exiting)
+                .map(|status| status as i32),
             cpu_ticks: number(14)? + number(15)?,
             arguments: number(48).unwrap_or(0) as usize..number(49).unwrap_or(0) as usize,
         })
@@ -137,6 +195,18 @@ mod tests {
         let own = ProcessKey::own().unwrap();
         assert!(own.is_alive());
         assert!(!ProcessKey { start_ticks: own.start_ticks + 1, ..own }.is_alive());
+    }
+
+    #[test]
+    fn a_field_is_found_behind_a_line_of_any_length() {
+        for groups in [0, 371, 372, 400, 6000] {
+            let mut file = tempfile::tempfile().unwrap();
+            let groups = "1234567890 ".repeat(groups);
+            write!(file, "Groups:\t{groups}\nVmHWM:\t  12 kB\nThreads:\t3\n").unwrap();
+            io::Seek::rewind(&mut file).unwrap();
+            let found = fields_in(file.into(), ["Threads:", "RssAnon:", "VmHWM:"]);
+            assert_eq!(found, [Some(3), None, Some(12 << 10)]);
+        }
     }
 
     #[test]

@@ -6,6 +6,7 @@
 use std::fs::{File, OpenOptions};
 use std::io::{self, BufReader, Read, Seek, SeekFrom};
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use memshim_trace::file::{OpenError, Reader, Writer};
 use memshim_trace::model::{State, Trace};
@@ -15,10 +16,15 @@ use memshim_trace::ring::{Cursor, Harvest};
 use crate::drain::journal::{self, Extent};
 use crate::drain::{self, Drain};
 use crate::spool::{RingFile, Spool};
+use crate::statuses::Statuses;
+
+/// How long a reader waits for a recorder whose job has ended. It takes a second after a kill.
+const FINISH_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Reads the trace at `path` up to the job's last event. It changes nothing. `progress` is told
 /// how many bytes have been read.
 pub fn open(path: &Path, progress: &dyn Fn(u64)) -> Result<Trace, OpenError> {
+    wait_for_recorder(path);
     if let Some(Ok(Tail { mut trace, records, recorder_is_alive, .. })) =
         spool_of(path).map(|spool| tail(path, &spool, progress))
         && records.into_iter().all(|record| trace.apply(record).is_ok())
@@ -28,6 +34,22 @@ pub fn open(path: &Path, progress: &dyn Fn(u64)) -> Result<Trace, OpenError> {
     }
     // No spool, or the recorder has just finished and removed it: the file is all there is.
     Trace::read_with(BufReader::new(File::open(path)?), progress)
+}
+
+/// Lets the recorder finish if the whole job has ended, so that the trace is read as complete.
+fn wait_for_recorder(path: &Path) -> Option<()> {
+    let (spool, began) = (spool_of(path)?, Instant::now());
+    let control = spool.control().ok()?;
+    let is_running =
+        |number| RingFile::open(&spool, number).is_ok_and(|ring| ring.identity.key.is_alive());
+    while !control.manifest.root.is_alive()
+        && control.recorder_is_alive()
+        && !spool.ring_numbers().ok()?.into_iter().any(is_running)
+        && began.elapsed() < FINISH_TIMEOUT
+    {
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    Some(())
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -120,9 +142,10 @@ fn tail(path: &Path, spool: &Spool, progress: &dyn Fn(u64)) -> Result<Tail, Open
             file => files.push(file?),
         }
     }
+    let now_ns = recorder_is_alive.then(|| rate.ns(control.manifest.clock.stamp()));
     let copy = |file: &RingFile| {
-        let ending =
-            drain::ending(file, files.iter(), rate, || here && file.identity.key.is_alive());
+        let is_alive = || here && file.identity.key.is_alive();
+        let ending = drain::ending(file, files.iter(), (rate, now_ns), is_alive);
         let (horizon, mut harvest) = (control.manifest.clock.horizon(), Harvest::default());
         harvest.copy(&file.ring(), &Cursor::default());
         (harvest, horizon, ending)
@@ -148,7 +171,7 @@ fn tail(path: &Path, spool: &Spool, progress: &dyn Fn(u64)) -> Result<Tail, Open
 
     let job_is_alive = copies.iter().any(|(_, _, ending)| ending.is_none());
     let mut records = vec![Record::Untraced(control.untraced())];
-    let mut programs = trace.programs.len();
+    let (mut programs, mut statuses) = (trace.programs.len(), Statuses::default());
     for (file, (mut harvest, horizon, ending)) in files.into_iter().zip(copies) {
         let known = trace
             .programs
@@ -171,6 +194,11 @@ fn tail(path: &Path, spool: &Spool, progress: &dyn Fn(u64)) -> Result<Tail, Open
             drain.ignore_sources();
         }
         drain.advance(&mut harvest, (horizon, rate), ending, &mut records);
+        statuses.note_reports(drain.take_ended_children());
+        if let Some(ending) = ending {
+            statuses.note_ending(drain.id, &drain.file.identity, ending.how);
+        }
     }
+    statuses.resolve(&control, &mut records);
     Ok(Tail { trace, trace_bytes, records, recorder_is_alive, job_is_alive })
 }

@@ -5,8 +5,10 @@ use std::io;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use memshim_trace::record::{Finish, How, ProgramId, Record};
+use memshim_trace::record::{Ending, Finish, How, ProgramId, Record};
 use memshim_trace::ring::Harvest;
+use memshim_trace::ring::clock::Rate;
+use rustix::process::Signal;
 
 use crate::archive::Archive;
 use crate::drain::journal::Journal;
@@ -15,6 +17,7 @@ use crate::nvml::Sampler;
 use crate::process::ProcessKey;
 use crate::samplers::Samplers;
 use crate::spool::{Control, Failure, RingFile, Spool};
+use crate::statuses::Statuses;
 
 /// The longest sleep between rounds. A filling ring or an exit cuts it short.
 const PERIOD: Duration = Duration::from_millis(50);
@@ -32,6 +35,7 @@ pub fn serve(
     (trace, trace_bytes): (File, u64),
     older: Option<&Path>,
 ) {
+    report_panics(spool);
     let trace = Archive::new(trace, trace_bytes, control.manifest.limit_bytes);
     let unsealed = older.filter(|older| crate::recover::spool_of(older).is_some());
     let served = std::thread::scope(|scope| {
@@ -61,6 +65,12 @@ pub fn serve(
     }
 }
 
+/// Makes a panic on any thread of this process a failure of the run, which the job then reports.
+fn report_panics(spool: &Spool) {
+    let Ok(control) = spool.control() else { return };
+    std::panic::set_hook(Box::new(move |panic| control.fail_by_panic(&panic.to_string())));
+}
+
 struct Recorder<'a> {
     spool: &'a Spool,
     control: &'a Control,
@@ -71,6 +81,9 @@ struct Recorder<'a> {
     harvest: Harvest,
     gpus: Sampler,
     samplers: Samplers,
+    statuses: Statuses,
+    /// The root was pid 1 and has exited, so the kernel is about to kill all that is left.
+    namespace_ends: bool,
     programs: u32,
     rings_announced: u64,
     untraced: u64,
@@ -82,6 +95,9 @@ impl<'a> Recorder<'a> {
         let mut journal = Journal::create(spool.journal_path())?;
         journal.commit(&[trace.extent()])?;
         control.measure_rate();
+        // The root waits for `set_recorder`, so it cannot have ended yet.
+        let mut statuses = Statuses::default();
+        statuses.watch(control.manifest.root);
         control.set_recorder(ProcessKey::own()?);
         Ok(Self {
             spool,
@@ -92,6 +108,8 @@ impl<'a> Recorder<'a> {
             harvest: Harvest::default(),
             gpus: Sampler::default(),
             samplers: Samplers::new(control.manifest.clock),
+            statuses,
+            namespace_ends: false,
             programs: 0,
             rings_announced: 0,
             untraced: 0,
@@ -103,9 +121,13 @@ impl<'a> Recorder<'a> {
     fn run(mut self) -> Result<Vec<RingFile>, Failure> {
         loop {
             self.control.sleep(PERIOD);
+            // Another thread may have panicked.
+            if let Some(failure) = self.control.failure() {
+                return Err(failure);
+            }
             let ended = self.round()?;
             let done = self.drains.is_empty()
-                && Instant::now() >= self.linger_until
+                && (self.namespace_ends || Instant::now() >= self.linger_until)
                 && self.control.rings_announced() == self.rings_announced;
             if done {
                 self.trace.append(&[Record::Finished(Finish::ByRecorder)], &mut self.journal)?;
@@ -123,13 +145,11 @@ impl<'a> Recorder<'a> {
         let began = clock.horizon();
         for file in self.new_rings()? {
             let (id, limit_bytes) = (ProgramId(self.programs), self.control.manifest.limit_bytes);
+            self.statuses.watch(file.identity.key);
             self.drains.push((Drain::start(id, file, (rate, limit_bytes), &mut records), 0));
             self.programs += 1;
         }
-        let files = || self.drains.iter().map(|(drain, _)| &drain.file);
-        let endings: Vec<_> = files()
-            .map(|file| drain::ending(file, files(), rate, || file.identity.key.is_alive()))
-            .collect();
+        let endings = self.endings(rate);
 
         let mut moved = Vec::new();
         for ((drain, overdue), ending) in self.drains.iter_mut().zip(&endings) {
@@ -140,7 +160,9 @@ impl<'a> Recorder<'a> {
             let changes = drain.advance(&mut self.harvest, (horizon, rate), *ending, &mut records);
             drain.ask_for_holders();
             *overdue = self.harvest.held_back().unwrap_or(0);
+            self.statuses.note_reports(drain.take_ended_children());
             if let Some(ending) = ending {
+                self.statuses.note_ending(drain.id, &drain.file.identity, ending.how);
                 if ending.how == How::Vanished
                     || drain.file.exit().is_some_and(|exit| exit.leaves_children)
                 {
@@ -150,6 +172,7 @@ impl<'a> Recorder<'a> {
                 moved.push((drain.id, changes));
             }
         }
+        self.statuses.resolve(self.control, &mut records);
         if self.untraced != self.control.untraced() {
             self.untraced = self.control.untraced();
             records.push(Record::Untraced(self.untraced));
@@ -159,7 +182,9 @@ impl<'a> Recorder<'a> {
         let ended = self.drains.extract_if(.., |_| endings.next().is_some_and(Option::is_some));
         let ended: Vec<_> = ended.map(|(drain, _)| drain).collect();
         let drains = self.drains.iter().map(|(drain, _)| drain);
-        self.gpus.read(drains.clone(), (clock, began, rate), &mut records);
+        if self.control.manifest.uses_nvml {
+            self.gpus.read(drains.clone(), (clock, began, rate), &mut records);
+        }
         self.samplers.sample(drains.clone(), rate, !ended.is_empty(), &mut records);
         self.trace.append(&records, &mut self.journal)?;
         if !moved.is_empty() || !records.is_empty() {
@@ -178,6 +203,24 @@ impl<'a> Recorder<'a> {
         Ok(ended)
     }
 
+    /// For each drain, how its program has ended, if it has.
+    fn endings(&mut self, rate: Rate) -> Vec<Option<Ending>> {
+        let now_ns = Some(rate.ns(self.control.manifest.clock.stamp()));
+        let files = || self.drains.iter().map(|(drain, _)| &drain.file);
+        self.namespace_ends |= files().any(|file| {
+            let is_root = file.identity.key == self.control.manifest.root;
+            is_root && file.identity.pid == 1 && file.exit().is_some()
+        });
+        let killed = How::Signal(Signal::KILL.as_raw() as u8);
+        let with_namespace = Ending { at_ns: now_ns, how: killed, peak_rss_bytes: None };
+        let ending = |file: &RingFile| {
+            let is_alive = || self.statuses.is_alive(file.identity.key);
+            drain::ending(file, files(), (rate, now_ns), is_alive)
+                .or(self.namespace_ends.then_some(with_namespace))
+        };
+        files().map(ending).collect()
+    }
+
     fn new_rings(&mut self) -> io::Result<Vec<RingFile>> {
         let announced = self.control.rings_announced();
         if std::mem::replace(&mut self.rings_announced, announced) == announced {
@@ -186,5 +229,38 @@ impl<'a> Recorder<'a> {
         let mut numbers = self.spool.ring_numbers()?;
         numbers.retain(|number| self.drains.iter().all(|(drain, _)| drain.file.number != *number));
         numbers.into_iter().map(|number| RingFile::open(self.spool, number)).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use memshim_trace::ring::clock::{Clock, Source};
+
+    use super::*;
+    use crate::spool::Manifest;
+
+    #[test]
+    fn a_panic_on_any_thread_becomes_the_failure_of_the_run() {
+        let folder = tempfile::tempdir().unwrap();
+        let spool = Spool::create(folder.path(), 1).unwrap();
+        let manifest = Manifest {
+            clock: Clock::start(Source::Monotonic),
+            boot_id: Vec::new(),
+            root: ProcessKey::own().unwrap(),
+            limit_bytes: 0,
+            uses_nvml: false,
+        };
+        let control = Control::create(&spool, manifest).unwrap();
+        let usual_hook = std::panic::take_hook();
+        report_panics(&spool);
+        let panicked = std::thread::spawn(|| panic!("a table overflowed")).join().is_err();
+        std::panic::set_hook(usual_hook);
+
+        assert_eq!((panicked, control.failure()), (true, Some(Failure::Panic)));
+        let message = String::from_utf8(control.panic_message().into()).unwrap();
+        assert!(
+            message.contains("serve.rs") && message.contains("a table overflowed"),
+            "{message}"
+        );
     }
 }

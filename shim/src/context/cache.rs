@@ -59,7 +59,7 @@ pub fn with(
     pen: &mut Pen<'_>,
     find: impl FnOnce(&mut Cache, &mut Pen<'_>) -> Option<ContextId>,
 ) -> Option<ContextId> {
-    let mut cache = pen.cache.take().or_else(|| bytemuck::try_zeroed_box().ok())?;
+    let mut cache = pen.cache.take().or_else(crate::allocator::zeroed)?;
     let context = find(&mut cache, pen);
     *pen.cache = Some(cache);
     context

@@ -66,7 +66,9 @@ pub fn of_block(pen: &mut Pen<'_>, size: usize) -> ContextId {
 
 #[inline(never)]
 fn backing(pen: &mut Pen<'_>, context: ContextId) -> ContextId {
-    cache::with(pen, |cache, pen| cache.child(pen, context, Label::Backing)).unwrap_or_default()
+    let label =
+        if pen.thread.cuda.is_for_private_pool() { Label::PrivatePool } else { Label::Backing };
+    cache::with(pen, |cache, pen| cache.child(pen, context, label)).unwrap_or_default()
 }
 
 /// The context of a node of autograd's graph, which `forward` made unless that is the root.

@@ -57,6 +57,7 @@ pub fn with<T>(pen: &mut Pen<'_>, define: impl FnOnce(&mut Table, &mut Pen<'_>) 
     // Even on a coarse clock, what this thread writes next sorts after every definition so far.
     pen.thread.stamps.last.set(pen.thread.stamps.last.get().max(table.last_stamp));
     let defined = define(&mut table, pen);
+    pen.process.publish_table_bytes();
     table.last_stamp = pen.thread.stamps.last.get();
     defined
 }

@@ -1,14 +1,31 @@
 //! Finds out what keeps blocks alive, by a search of Python's objects.
 //!
-//! The recorder asks for a look when something grows, and says how long it may take. The look
-//! happens where Python could switch threads anyway. It runs no Python code and keeps no reference.
+//! The recorder asks for a search when something grows, and says how long it may take.
+//!
+//! # Where a search may run
+//! Only on a thread that has the GIL already, at a point where Python lets other threads run:
+//!
+//! - in a pending call, which the interpreter makes between two instructions of the main thread;
+//! - just before torch gives up the GIL to run an operator, on any thread.
+//!
+//! At either point another thread could call `gc.collect()`, so every object is in a state that
+//! the collector can read. The search never takes the GIL or any other lock of the job's, so it
+//! does not matter which locks the thread holds.
+//!
+//! # Why nothing is freed under it
+//! - Python's objects and frames change only under the GIL. The search keeps the GIL throughout:
+//!   it runs no Python code, gives up no reference, and has the collector turned off.
+//! - torch's objects are *not* guarded by the GIL. `backward()` or an operator on another thread
+//!   can free a node, a saved tensor or a storage at any moment. The search therefore never loads
+//!   from one, and passes none to torch. It has the kernel copy their bytes, which cannot fault.
 
 mod cycles;
 mod graphs;
 mod paths;
 mod search;
 
-use std::ffi::c_int;
+use std::ffi::{CStr, c_int};
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
@@ -17,12 +34,20 @@ use memshim_trace::holder::Reach;
 
 use crate::context::python::objects::Objects;
 use crate::context::python::{Python, collector};
+use crate::image;
 use crate::recording::{self, Process};
+use crate::symbols::{self, Symbol};
+
+/// Whether the recorder wants a search that Python has not been asked for yet.
+#[inline(always)]
+pub fn needs_pending_call(process: &Process) -> bool {
+    process.file.has_wish() && !process.look_is_pending.load(Relaxed)
+}
 
 /// Call it where the thread has a Python stack. Python then calls back on its main thread.
 #[inline(always)]
 pub fn notice_wish(process: &Process) {
-    if process.file.has_wish() && process.run.looks_for_holders {
+    if needs_pending_call(process) {
         ask_python(process);
     }
 }
@@ -48,32 +73,47 @@ fn ask_python(process: &Process) {
     }
 }
 
-/// Call it as Python calls an operator. The main thread may be waiting for this one, and then it
-/// makes no pending call.
-#[inline(always)]
-pub fn look_from_operator() {
-    #[cold]
-    fn with_gil(process: &'static Process, python: &Python) {
-        if rustix::thread::gettid() != rustix::process::getpid() {
-            // SAFETY: the thread has a Python state, and torch holds no lock yet. Taking the GIL
-            // ends a daemon thread during the teardown, as it would a moment later anyway.
-            unsafe {
-                let before = (python.api.PyGILState_Ensure)();
-                if let Some(objects) = Objects::get() {
-                    look(process, objects);
-                }
-                (python.api.PyGILState_Release)(before);
-            }
+/// What `libtorch_python` called to give up the GIL before we stood in front of it.
+static SAVE_THREAD: OnceLock<SaveThread> = OnceLock::new();
+
+type SaveThread = unsafe extern "C" fn() -> usize;
+
+/// Lets a search run whenever torch is about to give up the GIL. The main thread may be waiting for
+/// the one that trains, and then it makes no pending call. Call it once, with the GIL.
+pub fn scan_before_operators() {
+    const NAME: &CStr = c"PyEval_SaveThread";
+
+    unsafe extern "C" fn save_thread() -> usize {
+        if let Some(process) = Process::current().filter(|process| process.file.has_wish())
+            // SAFETY: whoever gives up the GIL has it.
+            && let Some(objects) = unsafe { Objects::get() }
+        {
+            look(process, objects);
         }
+        // SAFETY: torch's own call, passed on to the function that it meant.
+        SAVE_THREAD.get().map_or(0, |real| unsafe { real() })
     }
 
-    let wishing = Process::current()
-        .filter(|process| process.file.has_wish() && process.run.looks_for_holders);
-    if let Some((process, python)) = wishing.zip(Python::get()) {
-        with_gil(process, python);
+    if !Process::current().is_some_and(|process| process.file.identity.scans_holders) {
+        return;
     }
+    let unbound = symbols::global(NAME);
+    image::find_map(|library| {
+        library.is_named("libtorch_python").then(|| {
+            for slot in library.import_slots(NAME) {
+                let Some(real) = slot.target().map(Symbol).or(unbound) else { continue };
+                // SAFETY: both functions have the signature of `PyEval_SaveThread`, ours is never
+                // unloaded, and the GIL keeps other threads from doing the same.
+                unsafe {
+                    SAVE_THREAD.get_or_init(|| real.function());
+                    slot.redirect(save_thread as SaveThread as usize);
+                }
+            }
+        })
+    });
 }
 
+#[cold]
 fn look(process: &'static Process, objects: Objects) -> Option<()> {
     // A finalizer can get us here in the middle of a collection.
     (!collector::is_running()).then_some(())?;
@@ -84,6 +124,7 @@ fn look(process: &'static Process, objects: Objects) -> Option<()> {
     objects.without_gc(|| search::run(process, objects, reach, deadline));
     let took_ns = began.elapsed().as_nanos() as u64;
     recording::record(None, Event::Note(Note::LookEnds { is_far: reach == Reach::Far, took_ns }));
+    process.publish_table_bytes();
     process.run.control.wake_recorder();
     Some(())
 }

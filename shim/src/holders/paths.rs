@@ -12,6 +12,8 @@ use super::search::MOST;
 use crate::allocator::{push, reserve};
 use crate::context::python::objects::{Object, Objects};
 use crate::context::table;
+use crate::context::torch::tensor::Tensor;
+use crate::copier::Copier;
 use crate::recording;
 
 const MOST_PATHS: usize = 1 << 19;
@@ -150,6 +152,15 @@ impl Paths {
             Find { address, path, used_bytes: if is_exact { bytes } else { u64::MAX } },
             MOST,
         )
+    }
+
+    /// Finds a tensor's data, and its own block.
+    pub fn find_tensor(&mut self, path: PathId, tensor: Tensor, memory: &mut Copier) -> Option<()> {
+        if let Some(data) = tensor.data(memory) {
+            let bytes = tensor.shape(memory).and_then(|shape| shape.bytes());
+            self.find(path, data, bytes.unwrap_or(0), bytes.is_some())?;
+        }
+        self.find(path, tensor.address(), 0, false)
     }
 
     /// Records what was found.

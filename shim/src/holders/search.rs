@@ -11,7 +11,9 @@ use super::paths::{PathId, Paths, Step};
 use super::{cycles, graphs};
 use crate::allocator::{push, reserve};
 use crate::context::python::objects::{Object, Objects};
+use crate::context::torch::node::{GraphReader, Node};
 use crate::context::torch::tensor::Tensor;
+use crate::hooks::pymalloc;
 use crate::peek::read;
 use crate::recording::Process;
 
@@ -55,10 +57,22 @@ pub struct Search {
     kinds: Map<Object, Kind>,
     queue: Vec<(Object, PathId)>,
     classes: Vec<(Object, PathId)>,
-    pub tensors_with_graphs: Vec<(Tensor, PathId)>,
+    pub graphs: GraphReader,
+    pub graph_roots: Vec<GraphRoot>,
+}
+
+/// The `grad_fn` of a tensor that the search has found at `path`.
+pub struct GraphRoot {
+    pub node: Node,
+    pub path: PathId,
+    /// Of the thread that made the node, and of the node.
+    pub numbers: Option<(u64, u64)>,
+    /// Its place in the order of finding.
+    pub order: usize,
 }
 
 pub fn run(process: &'static Process, objects: Objects, reach: Reach, deadline: Instant) {
+    let Some(graphs) = GraphReader::new() else { return };
     let mut search = Search {
         objects,
         paths: Paths::new(objects),
@@ -70,7 +84,8 @@ pub fn run(process: &'static Process, objects: Objects, reach: Reach, deadline: 
         kinds: Map::default(),
         queue: Vec::new(),
         classes: Vec::new(),
-        tensors_with_graphs: Vec::new(),
+        graphs,
+        graph_roots: Vec::new(),
     };
     // Every function refers to its module's globals, which are roots of their own.
     objects.modules().for_each(|(_, globals)| _ = search.is_first_visit(globals.address()));
@@ -193,19 +208,13 @@ impl Search {
     }
 
     fn note(&mut self, path: PathId, address: usize, bytes: usize) -> Option<()> {
-        if self.is_recorded(address, bytes) {
+        if self.process.samples.has(address) {
             self.paths.find(path, address, bytes as u64, false)
+        } else if self.is_recorded(address, bytes) {
+            self.paths.find(path, pymalloc::heap_block_of(address), bytes as u64, false)
         } else {
             Some(())
         }
-    }
-
-    pub fn note_tensor(&mut self, path: PathId, tensor: Tensor) -> Option<()> {
-        if let Some(data) = tensor.data() {
-            let bytes = tensor.shape().and_then(|shape| shape.bytes());
-            self.paths.find(path, data, bytes.unwrap_or(0), bytes.is_some())?;
-        }
-        self.paths.find(path, tensor.address(), 0, false)
     }
 
     #[inline]
@@ -232,9 +241,15 @@ impl Search {
         match self.kind_of(object) {
             Kind::Tensor => {
                 if let Some(tensor) = Tensor::of(objects, object) {
-                    self.note_tensor(path, tensor)?;
-                    if graphs::has_graph(tensor) {
-                        push(&mut self.tensors_with_graphs, (tensor, path), MOST)?;
+                    self.paths.find_tensor(path, tensor, &mut self.graphs.memory)?;
+                    if let Some(node) = self.graphs.node_of(tensor) {
+                        let (numbers, order) =
+                            (self.graphs.numbers_of(node), self.graph_roots.len());
+                        push(
+                            &mut self.graph_roots,
+                            GraphRoot { node, path, numbers, order },
+                            MOST,
+                        )?;
                     }
                 }
             }

@@ -7,7 +7,8 @@
 use std::ffi::{CStr, c_char, c_void};
 
 use super::cuda::{self, Caller};
-use crate::symbols;
+use crate::context::python::Python;
+use crate::loader;
 
 // SAFETY: it keeps both arguments and the stack's alignment across its one call, and then jumps
 // with the stack as it found it.
@@ -30,15 +31,17 @@ pub unsafe extern "C" fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut
 
 /// The address of the function that is to answer.
 unsafe extern "C" fn choose(handle: *mut c_void, name: *const c_char, called_from: usize) -> usize {
+    // Whoever loads Python by `dlopen` then looks up a function, in it or in what needs it.
+    Python::attach_if_loaded();
     let is_library = handle != libc::RTLD_NEXT && handle != libc::RTLD_DEFAULT && !name.is_null();
     // SAFETY: the caller of `dlsym` gives a C string.
     let is_ours = is_library
         && cuda::wants_to_wrap(unsafe { CStr::from_ptr(name) }, || Caller::at(called_from));
-    if is_ours { look_up_and_wrap as *const () as usize } else { symbols::real_dlsym() as usize }
+    if is_ours { look_up_and_wrap as *const () as usize } else { loader::real_dlsym() as usize }
 }
 
 unsafe extern "C" fn look_up_and_wrap(handle: *mut c_void, name: *const c_char) -> *mut c_void {
     // SAFETY: the caller's arguments, of which the name is a C string. With a library's handle,
     // it does not matter who asks.
-    unsafe { cuda::wrap(CStr::from_ptr(name), None, symbols::real_dlsym()(handle, name)) }
+    unsafe { cuda::wrap(CStr::from_ptr(name), None, loader::real_dlsym()(handle, name)) }
 }

@@ -1,18 +1,55 @@
-//! `_exit`, which runs no handlers. Forked DataLoader workers end this way.
+//! The two ways out of a process that libc lets us see: `exit`, and `_exit`, which runs no handlers.
+//!
+//! Our handler for `exit` may end the process by itself, so it has to run after all others. Handlers
+//! run in the reverse of their order, and a library's constructor can register one before ours has
+//! run. That is why the functions that register them are hooked too.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use crate::next::{self, ExitHandler};
+use crate::run::exit::{self, Exit};
+
+pub fn register_exit_handler() {
+    extern "C" fn handler(code: c_int, _: *mut c_void) {
+        exit::record(code, Exit::AfterHandlers);
+    }
+
+    static IS_REGISTERED: AtomicBool = AtomicBool::new(false);
+    if let Some(next) = next::functions().filter(|_| !IS_REGISTERED.load(Ordering::Relaxed))
+        && !IS_REGISTERED.swap(true, Ordering::Relaxed)
+    {
+        // SAFETY: the handler stays loaded for good, and does not use its argument.
+        unsafe { (next.on_exit)(handler, std::ptr::null_mut()) };
+    }
+}
 
 #[unsafe(no_mangle)]
+pub unsafe extern "C" fn on_exit(handler: ExitHandler, argument: *mut c_void) -> c_int {
+    register_exit_handler();
+    // SAFETY: the caller's arguments, passed on unchanged.
+    next::functions().map_or(-1, |next| unsafe { (next.on_exit)(handler, argument) })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn __cxa_atexit(
+    handler: *mut c_void,
+    argument: *mut c_void,
+    library: *mut c_void,
+) -> c_int {
+    register_exit_handler();
+    // SAFETY: the caller's arguments, passed on unchanged.
+    next::functions().map_or(-1, |next| unsafe { (next.__cxa_atexit)(handler, argument, library) })
+}
+
+/// Forked DataLoader workers end this way.
+#[unsafe(no_mangle)]
 pub unsafe extern "C" fn _exit(code: c_int) -> ! {
-    crate::run::on_exit(code);
-    loop {
+    exit::record(code, Exit::Immediate);
+    match next::functions_if_known() {
         // SAFETY: ending the process has no preconditions.
-        unsafe {
-            match crate::next::functions_if_known() {
-                Some(next) => (next._exit)(code),
-                None => libc::syscall(libc::SYS_exit_group, code),
-            }
-        };
+        Some(next) => unsafe { (next._exit)(code) },
+        None => exit::now(code),
     }
 }
 

@@ -7,6 +7,7 @@
 
 mod cuda;
 mod dlsym;
+mod errors;
 mod exit;
 mod malloc;
 mod mmap;
@@ -15,8 +16,10 @@ pub mod pymalloc;
 mod scopes;
 mod shapes;
 mod torch;
+mod wait;
 
-pub use cuda::{State as CudaState, record_driver_calls};
+pub use cuda::{CudaThread, State as CudaState, follow_private_pools, record_driver_calls};
+pub use exit::register_exit_handler;
 pub use malloc::is_bypassed as heap_is_bypassed;
 pub use new::choose_provider as choose_new_provider;
 pub use scopes::{check_layout as check_scopes, note_version as note_torch_version};

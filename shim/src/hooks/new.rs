@@ -9,6 +9,7 @@ use std::ffi::{CStr, c_void};
 use std::sync::atomic::{AtomicU8, Ordering};
 
 use super::malloc;
+use crate::image;
 use crate::recording::heap;
 use crate::symbols::{self, Lazy, Symbol, c_name};
 use crate::thread::Thread;
@@ -23,8 +24,7 @@ static PROVIDER: AtomicU8 = AtomicU8::new(UNDECIDED);
 /// Call it early: a library that the job loads later does not change who provides `new`.
 #[cold]
 pub fn choose_provider() -> u8 {
-    let elsewhere = symbols::next(c"_Znwm").is_some()
-        || symbols::global(c"_Znwm").is_some_and(|new| !new.is_ours());
+    let elsewhere = symbols::other(c"_Znwm").is_some();
     let choice = if elsewhere { PASS_ON } else { OVER_MALLOC };
     PROVIDER
         .compare_exchange(UNDECIDED, choice, Ordering::Relaxed, Ordering::Relaxed)
@@ -48,7 +48,13 @@ fn passes_on() -> bool {
 
 #[inline(always)]
 fn real(cache: &Lazy, name: &CStr) -> Option<Symbol> {
-    cache.get(|| symbols::anywhere(name, "c++"))
+    // Over malloc, only the C++ library's own will do: its blocks are deleted with `free`.
+    let in_standard_library = || {
+        let found =
+            image::find_map(|library| library.definition(name).filter(|_| library.is_named("c++")));
+        found.map(|addresses| Symbol(addresses.start)).filter(|_| is_over_malloc())
+    };
+    cache.get(|| in_standard_library().or_else(|| symbols::other(name)))
 }
 
 #[inline(always)]

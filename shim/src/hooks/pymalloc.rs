@@ -3,12 +3,16 @@
 //! They come from arenas of 1 MiB, and the line that opens an arena is rarely the one that fills
 //! it. Recording each would cost too much, so one is taken for every 32 KiB that are allocated, and
 //! stands for that much until it is freed.
+//!
+//! Python's usual allocator gives larger objects to malloc. mimalloc serves all sizes by itself, so
+//! with it the large ones are recorded here too.
 
 use std::ffi::{c_int, c_void};
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
+use memshim_trace::event::BlindSpot;
 use memshim_trace::pool::{Pool, PoolKind, SAMPLE_BYTES};
 
 use crate::context::python::objects::Objects;
@@ -18,6 +22,12 @@ use crate::thread::Thread;
 
 /// Python gives larger requests to malloc, where they are recorded exactly.
 const LARGEST_BYTES: usize = 512;
+
+/// Where Python does not use malloc, a block of this size is recorded as itself.
+const EXACT_BYTES: usize = SAMPLE_BYTES as usize / 2;
+
+/// What Python's debug hooks put in front of an object, within its block of the heap.
+static HEADER_BYTES: AtomicUsize = AtomicUsize::new(0);
 
 /// `PYMEM_DOMAIN_MEM` and `PYMEM_DOMAIN_OBJ`.
 const DOMAINS: [c_int; 2] = [1, 2];
@@ -58,19 +68,22 @@ pub fn install(_: Objects) -> Option<()> {
         c"PyObject_GetArenaAllocator",
         c"PyObject_SetArenaAllocator",
     ];
-    let [get, set, get_arenas, set_arenas] =
-        Process::current().map(|_| names.map(symbols::global))?;
+    let (process, [get, set, get_arenas, set_arenas]) =
+        (Process::current()?, names.map(symbols::global));
     // SAFETY: these are the functions' declarations, the getters fill in the whole structure, and
     // the caller has the GIL. Each wrapper's context is that of the allocator that it wraps.
     unsafe {
         for (domain, real) in DOMAINS.into_iter().zip(&REAL) {
             let mut before = std::mem::MaybeUninit::uninit();
             get?.function::<Access<Allocator>>()(domain, before.as_mut_ptr());
-            let context = std::ptr::from_ref(real.get_or_init(|| before.assume_init())).addr();
-            set?.function::<Access<Allocator>>()(
-                domain,
-                &mut Allocator { context, malloc, calloc, realloc, free },
-            );
+            let real = real.get_or_init(|| before.assume_init());
+            let mut wrapper = if process.run.heap_is_bypassed || real.uses_malloc() {
+                Allocator::wrapping::<false>(real)
+            } else {
+                recording::blind_for_good(BlindSpot::PythonBypassesMalloc);
+                Allocator::wrapping::<true>(real)
+            };
+            set?.function::<Access<Allocator>>()(domain, &mut wrapper);
         }
         let mut before = std::mem::MaybeUninit::uninit();
         get_arenas?.function::<unsafe extern "C" fn(*mut Arenas)>()(before.as_mut_ptr());
@@ -81,6 +94,41 @@ pub fn install(_: Objects) -> Option<()> {
         });
     }
     Some(())
+}
+
+impl Allocator {
+    fn wrapping<const ALL_SIZES: bool>(real: &'static Self) -> Self {
+        Self {
+            context: std::ptr::from_ref(real).addr(),
+            malloc: malloc::<ALL_SIZES>,
+            calloc: calloc::<ALL_SIZES>,
+            realloc: realloc::<ALL_SIZES>,
+            free,
+        }
+    }
+
+    /// Tries a large block, and notes how far into its block of the heap it lies.
+    ///
+    /// # Safety
+    /// The thread has the GIL.
+    unsafe fn uses_malloc(&self) -> bool {
+        let last_allocated = &Thread::current().last_allocated;
+        last_allocated.set(0);
+        // SAFETY: these are Python's own functions, and the block is not used.
+        let block = unsafe { (self.malloc)(self.context, 8 * LARGEST_BYTES) };
+        let heap_block = last_allocated.get();
+        // SAFETY: as above.
+        unsafe { (self.free)(self.context, block) };
+        if let Some(header_bytes @ ..=64) = block.addr().checked_sub(heap_block) {
+            HEADER_BYTES.store(header_bytes, Relaxed);
+        }
+        heap_block != 0
+    }
+}
+
+/// The block of the heap in which Python's allocator has put a large block of its own.
+pub fn heap_block_of(address: usize) -> usize {
+    address.wrapping_sub(HEADER_BYTES.load(Relaxed))
 }
 
 /// An arena's bytes are those of the objects in it.
@@ -98,24 +146,36 @@ unsafe fn real(context: usize) -> &'static Allocator {
     unsafe { &*(context as *const Allocator) }
 }
 
-unsafe extern "C" fn malloc(context: usize, size: usize) -> *mut c_void {
+unsafe extern "C" fn malloc<const ALL_SIZES: bool>(context: usize, size: usize) -> *mut c_void {
     // SAFETY: Python's own call, passed on to the allocator that it meant.
-    allocate(size, move || unsafe { (real(context).malloc)(real(context).context, size) })
+    allocate::<ALL_SIZES>(size, move || unsafe {
+        (real(context).malloc)(real(context).context, size)
+    })
 }
 
-unsafe extern "C" fn calloc(context: usize, count: usize, size: usize) -> *mut c_void {
+unsafe extern "C" fn calloc<const ALL_SIZES: bool>(
+    context: usize,
+    count: usize,
+    size: usize,
+) -> *mut c_void {
     // SAFETY: Python's own call, passed on to the allocator that it meant.
-    allocate(count.saturating_mul(size), move || unsafe {
+    allocate::<ALL_SIZES>(count.saturating_mul(size), move || unsafe {
         (real(context).calloc)(real(context).context, count, size)
     })
 }
 
-unsafe extern "C" fn realloc(context: usize, block: *mut c_void, size: usize) -> *mut c_void {
+unsafe extern "C" fn realloc<const ALL_SIZES: bool>(
+    context: usize,
+    block: *mut c_void,
+    size: usize,
+) -> *mut c_void {
     if samples::may_be_one(block.addr()) {
         forget(block);
     }
     // SAFETY: Python's own call, passed on to the allocator that it meant.
-    allocate(size, move || unsafe { (real(context).realloc)(real(context).context, block, size) })
+    allocate::<ALL_SIZES>(size, move || unsafe {
+        (real(context).realloc)(real(context).context, block, size)
+    })
 }
 
 unsafe extern "C" fn free(context: usize, block: *mut c_void) {
@@ -137,9 +197,16 @@ unsafe extern "C" fn free(context: usize, block: *mut c_void) {
 }
 
 #[inline(always)]
-fn allocate(size: usize, real: impl FnOnce() -> *mut c_void) -> *mut c_void {
+fn allocate<const ALL_SIZES: bool>(size: usize, real: impl FnOnce() -> *mut c_void) -> *mut c_void {
+    if ALL_SIZES && size >= EXACT_BYTES {
+        let block = real();
+        if !block.is_null() {
+            recording::sample(Pool::PYTHON, block.addr(), size);
+        }
+        return block;
+    }
     // Python rounds up to 16 bytes.
-    let bytes = if size <= LARGEST_BYTES { (size + 15) & !15 } else { 0 };
+    let bytes = if ALL_SIZES || size <= LARGEST_BYTES { (size + 15) & !15 } else { 0 };
     match BYTES_TO_SAMPLE.load(Relaxed).checked_sub(bytes) {
         Some(left) => {
             BYTES_TO_SAMPLE.store(left, Relaxed);

@@ -37,7 +37,7 @@ fn real() -> Option<Ask> {
     static REAL: Lazy = Lazy::new();
     let name = c"_ZN2at27getStepCallbacksUnlessEmptyENS_11RecordScopeE";
     // SAFETY: the mangled name fixes the signature.
-    REAL.get(|| symbols::anywhere(name, "libtorch")).map(|real| unsafe { real.function() })
+    REAL.get(|| symbols::other(name)).map(|real| unsafe { real.function() })
 }
 
 /// Call it once our callbacks are registered. Until it has passed, every answer is torch's own.
@@ -83,8 +83,11 @@ pub unsafe extern "C-unwind" fn step_callbacks(answer: *mut Answer, scope: u8) -
 
 #[inline(never)]
 unsafe extern "C-unwind" fn ask(answer: *mut Answer, scope: u8) -> *mut Answer {
-    // Only libtorch and what is linked to it can have called us, so there is nothing to fall back on.
-    let Some(real) = real() else { std::process::abort() };
+    let Some(real) = real() else {
+        // SAFETY: the caller has room for an answer. With no torch, there are no callbacks.
+        unsafe { (*answer).is_some = 0 };
+        return answer;
+    };
     let operators = &Thread::current().operators;
     // SAFETY: the caller's arguments, passed on unchanged. The layout has been checked before the
     // answer is touched, and a vector that lies in place needs no destructor.
@@ -117,7 +120,7 @@ static CURRENT: OnceLock<unsafe extern "C" fn() -> *const ThreadCallbacks> = Onc
 pub fn note_version(version: &str) -> Option<()> {
     let mut numbers = version.split('.').map(|number| number.parse().ok());
     KNOWN_VERSIONS.contains(&(numbers.next()??, numbers.next()??)).then_some(())?;
-    let current = symbols::hinted(c"_ZN2at24get_record_function_tls_Ev", "libtorch")?;
+    let current = symbols::other(c"_ZN2at24get_record_function_tls_Ev")?;
     // SAFETY: the mangled name fixes the signature.
     CURRENT.set(unsafe { current.function() }).ok()
 }
@@ -134,7 +137,7 @@ pub unsafe extern "C-unwind" fn set_thread_callbacks(new: *const ThreadCallbacks
             begin == end && is_enabled == 1
         };
         if CURRENT.get().is_none_or(|current| !plain(new) || !plain(current()))
-            && let Some(real) = REAL.get(|| symbols::anywhere(name, "libtorch"))
+            && let Some(real) = REAL.get(|| symbols::other(name))
         {
             real.function::<unsafe extern "C-unwind" fn(*const ThreadCallbacks)>()(new);
         }
@@ -154,26 +157,26 @@ pub struct Text {
 pub unsafe extern "C-unwind" fn demangle(result: *mut Text, name: *const c_char) -> *mut Text {
     const COMMON: [&CStr; 2] =
         [c"N5torch8autograd14AccumulateGradE", c"torch::autograd::AccumulateGrad"];
+    type New = unsafe extern "C-unwind" fn(usize) -> *mut std::ffi::c_void;
     static NEW: Lazy = Lazy::new();
     static REAL: Lazy = Lazy::new();
     let [mangled, plain] = COMMON;
     // SAFETY: the mangled names fix the signatures, and the caller gives a C string and room for the
     // result. The text comes from the `new` whose `delete` the string will call, with its 0.
     unsafe {
-        if !name.is_null()
-            && CStr::from_ptr(name) == mangled
-            && let Some(new) = NEW.get(|| symbols::global(c"_Znwm"))
-        {
-            let length = plain.count_bytes();
-            let bytes = new.function::<unsafe extern "C-unwind" fn(usize) -> *mut u8>()(length + 1);
-            bytes.copy_from_nonoverlapping(plain.as_ptr().cast(), length + 1);
+        let real = REAL.get(|| symbols::other(c"_ZN3c108demangleB5cxx11EPKc"));
+        let name_text = if name.is_null() { c"" } else { CStr::from_ptr(name) };
+        // With no torch, the name stays as it is, which is also what torch does where it fails.
+        let Some(real) = real.filter(|_| name_text != mangled) else {
+            let text = if name_text == mangled { plain } else { name_text };
+            let length = text.count_bytes();
+            let new = NEW
+                .get(|| symbols::global(c"_Znwm"))
+                .map_or(super::new::_Znwm as New, |new| new.function());
+            let bytes = new(length + 1).cast::<u8>();
+            bytes.copy_from_nonoverlapping(text.as_ptr().cast(), length + 1);
             result.write(Text { bytes, length, capacity: length });
             return result;
-        }
-        // Only what is linked to libc10 can have called us, so there is nothing to fall back on.
-        let Some(real) = REAL.get(|| symbols::anywhere(c"_ZN3c108demangleB5cxx11EPKc", "libc10"))
-        else {
-            std::process::abort()
         };
         real.function::<unsafe extern "C-unwind" fn(*mut Text, *const c_char) -> *mut Text>()(
             result, name,

@@ -7,6 +7,7 @@ use std::ffi::CStr;
 use memshim_trace::shape::Shape;
 
 use crate::context::torch::tensor::{self, Tensor};
+use crate::copier::Direct;
 use crate::symbols::{self, Lazy, c_name};
 use crate::thread::Thread;
 
@@ -41,15 +42,14 @@ impl Drop for Announced {
     }
 }
 
+/// `None` if no library has the function. The caller has then found our definition by a look-up,
+/// and the hook does as little as its signature allows.
+///
 /// # Safety
 /// `F` is the type of the function `name`.
-unsafe fn real<F: Copy>(cache: &Lazy, name: &CStr) -> F {
-    // Only libtorch and what is linked to it can have called us, so there is nothing to fall back on.
-    let Some(real) = cache.get(|| symbols::anywhere(name, "libtorch")) else {
-        std::process::abort()
-    };
+unsafe fn real<F: Copy>(cache: &Lazy, name: &CStr) -> Option<F> {
     // SAFETY: the caller's promise.
-    unsafe { real.function() }
+    cache.get(|| symbols::other(name)).map(|real| unsafe { real.function() })
 }
 
 /// A hook for a function that makes a tensor, which is returned through a hidden first argument.
@@ -64,7 +64,11 @@ macro_rules! maker {
             // SAFETY: the mangled name fixes the signature, and the arguments are the caller's.
             // After the call, `result` has the address of the new tensor.
             unsafe {
-                let (real, shape) = (real::<Real>(&REAL, c_name!($name)), sizes.shape(dtype));
+                let Some(real) = real::<Real>(&REAL, c_name!($name)) else {
+                    result.write(0);
+                    return result;
+                };
+                let shape = sizes.shape(dtype);
                 let _announced = Announced::new(shape);
                 let returned = real(result, sizes, $($before,)* dtype, $($after,)*);
                 if let Some((shape, data)) = shape.zip(Thread::current().next_shape.taken_for()) {
@@ -87,10 +91,11 @@ macro_rules! resizer {
             type Real = unsafe extern "C-unwind" fn(*const usize, Sizes, u16) -> *const usize;
             static REAL: Lazy = Lazy::new();
             // SAFETY: the mangled name fixes the signature, and the arguments are the caller's. An
-            // `at::Tensor` is the address of its `TensorImpl`.
+            // `at::Tensor` is the address of its `TensorImpl`, which the caller keeps alive.
             unsafe {
-                let real = real::<Real>(&REAL, c_name!($name));
-                let dtype = Tensor::at(*tensor).and_then(Tensor::dtype);
+                let Some(real) = real::<Real>(&REAL, c_name!($name)) else { return tensor };
+                let memory = &mut Direct::new();
+                let dtype = Tensor::at(*tensor, memory).and_then(|tensor| tensor.dtype(memory));
                 let _announced = Announced::new(dtype.and_then(|dtype| sizes.shape(dtype)));
                 real(tensor, sizes, format)
             }

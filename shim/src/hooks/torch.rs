@@ -13,7 +13,7 @@ use crate::thread::Thread;
 
 #[inline(always)]
 fn real(cache: &Lazy, name: &CStr) -> Option<Symbol> {
-    cache.get(|| symbols::anywhere(name, "libc10"))
+    cache.get(|| symbols::other(name))
 }
 
 /// `c10::alloc_cpu`. It throws when memory runs out.
@@ -81,7 +81,7 @@ pub unsafe extern "C-unwind" fn report_usage(
         torch::follow();
         match usize::try_from(size) {
             Ok(size) => {
-                cuda::torch_succeeded(pool.device, size);
+                cuda::torch_succeeded(pool.device, block.addr(), size);
                 recording::tensor(pool, block.addr(), size);
             }
             Err(_) => recording::release_tensor(pool.kind, block.addr()),

@@ -17,7 +17,7 @@ pub use seats::Place;
 pub use stamps::Stamps;
 use stamps::Timing;
 
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use memshim_trace::context::ContextId;
 use memshim_trace::event::{BlindSpot, Event, Note, ThreadToken};
@@ -167,6 +167,15 @@ pub fn note(make: impl FnOnce(ContextId) -> Note) {
     });
 }
 
+/// The reserved block at `address`, which the thread has just taken, is a segment of torch's.
+pub fn segment(address: usize) {
+    let _backing = Thread::current().backing.raise();
+    with_pen(Some(PoolKind::CudaReserved), |pen| {
+        let context = context::of_block(pen, 0);
+        pen.write(Event::Note(Note::Segment { address: address as u64, context }))
+    });
+}
+
 /// Says, once for each process, that something cannot be seen.
 pub fn blind(spot: BlindSpot) {
     let bit = 1 << spot as u32;
@@ -175,6 +184,21 @@ pub fn blind(spot: BlindSpot) {
     {
         record(None, Event::Note(Note::Blind(spot)));
     }
+}
+
+/// A bit for each blind spot that a fork child has too.
+static INHERITED_BLIND_SPOTS: AtomicU32 = AtomicU32::new(0);
+
+/// As [`blind`], for this process and for those that it forks. Recording need not have begun.
+pub fn blind_for_good(spot: BlindSpot) {
+    INHERITED_BLIND_SPOTS.fetch_or(1 << spot as u32, Ordering::Relaxed);
+    blind(spot);
+}
+
+/// Call it as a process begins to be recorded.
+pub fn record_inherited_blind_spots() {
+    let inherited = INHERITED_BLIND_SPOTS.load(Ordering::Relaxed);
+    BlindSpot::ALL.into_iter().filter(|spot| inherited >> *spot as u32 & 1 == 1).for_each(blind);
 }
 
 pub fn identify_gpu(device: u8, uuid: [u8; 16], name: &[u8]) {

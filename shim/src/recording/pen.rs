@@ -82,6 +82,7 @@ fn make_room(process: &'static Process, lane: &mut Lane<'static>, stamp: u64) ->
             if Thread::current().place.has_seat() {
                 Thread::current().stamps.claim(&process.alone);
             }
+            process.publish_table_bytes();
             // Here it costs nothing for each event, and comes oftener the more the heap is used.
             if let Some(heap) = process.heap_books.read_if_due() {
                 lane.write(stamp, Event::Note(Note::Heap(heap)));

@@ -116,6 +116,11 @@ impl Process {
         }
     }
 
+    /// Tells the recorder how much of the process's memory is the shim's.
+    pub fn publish_table_bytes(&self) {
+        self.file.set_table_bytes(crate::allocator::used_bytes() as u64);
+    }
+
     /// False in a vfork child, which shares its parent's memory.
     pub fn is_this_process(&self) -> bool {
         rustix::process::getpid().as_raw_nonzero().get() as u32 == self.file.identity.pid

@@ -88,7 +88,8 @@ pub fn allocated_outside(address: usize, size: usize) -> bool {
                     .then_some((block(address, size, ContextId::ROOT), Timing::Exact));
             };
             let context = desk.cache.as_ref()?.same_stack(python, thread.module.get())?;
-            let is_plain = context != ContextId::ROOT && !process.file.has_wish();
+            let is_plain =
+                context != ContextId::ROOT && !crate::holders::needs_pending_call(process);
             is_plain.then_some((block(address, size, context), Timing::Close))
         },
         true,

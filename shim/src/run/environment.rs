@@ -6,8 +6,6 @@
 use std::ffi::{CStr, CString, c_char};
 use std::ptr::null_mut;
 
-use crate::say::say;
-
 unsafe extern "C" {
     static mut environ: *mut *mut c_char;
 }
@@ -36,20 +34,9 @@ pub fn get(name: &str) -> Option<&'static [u8]> {
     entries().find_map(|entry| value_in(entry, name)).filter(|value| !value.is_empty())
 }
 
-/// The meaning of the variable's value. A bad one is like none, with a line on stderr if `complain`.
-pub fn choice<T: Copy, const N: usize>(
-    name: &str,
-    choices: [(&str, T); N],
-    complain: bool,
-) -> Option<T> {
-    let value = get(name)?;
-    let found =
-        choices.iter().find(|(text, _)| text.as_bytes().eq_ignore_ascii_case(value.trim_ascii()));
-    if found.is_none() && complain {
-        let all = choices.map(|(text, _)| text).join(" or ");
-        say!("{name}={} is ignored: it takes {all}", value.escape_ascii());
-    }
-    found.map(|(_, meaning)| *meaning)
+/// The names of all variables.
+pub fn names() -> impl Iterator<Item = &'static [u8]> {
+    entries().filter_map(|entry| entry.to_bytes().split(|&byte| byte == b'=').next())
 }
 
 /// Only for our constructor, where no call that changes the environment can be in progress.

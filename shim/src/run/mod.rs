@@ -4,29 +4,27 @@
 //! run earlier, and no second thread can exist before the first allocation.
 
 mod environment;
+pub mod exit;
+mod settings;
 mod spawn;
 mod start;
+mod threads;
 
-use std::ffi::{c_int, c_void};
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use memshim_recorder::process::{full_sample, own_peak_rss_bytes};
-use memshim_recorder::spool::{Control, Exit, Failure, Identity, RingFile, Spool};
+pub use environment::get as variable;
+use exit::LastInLine;
+use memshim_recorder::spool::{Control, Failure, Identity, RingFile, Spool};
 use memshim_trace::event::BlindSpot;
 use memshim_trace::pool::PoolKind;
-use rustix::process::{WaitId, WaitIdOptions};
 
+use crate::context::native;
 use crate::context::python::Python;
-use crate::context::{native, torch};
 use crate::recording::{self, Process, heap};
 use crate::say::say;
 use crate::thread::Thread;
-
-/// How long the root waits at its exit for the trace to be complete. A reader does not need that,
-/// but a copy of the file does.
-const EXIT_WAIT: Duration = Duration::from_millis(500);
 
 /// The run that this program belongs to. A fork child inherits it.
 pub struct Run {
@@ -35,11 +33,10 @@ pub struct Run {
     /// The program that was loaded into this process, or into the one it was forked from.
     identity: Identity,
     heap: heap::Mode,
-    heap_is_bypassed: bool,
+    pub heap_is_bypassed: bool,
     /// `MEMSHIM_NATIVE`.
     pub native_everywhere: bool,
-    /// `MEMSHIM_HOLDERS`.
-    pub looks_for_holders: bool,
+    last_in_line: LastInLine,
 }
 
 static BEGUN: AtomicBool = AtomicBool::new(false);
@@ -86,86 +83,14 @@ pub fn on_load() {
         begin(None);
     }
 
-    extern "C" fn at_exit(code: c_int, _: *mut c_void) {
-        on_exit(code);
-    }
-
-    unsafe extern "C" {
-        #[link_name = "on_exit"]
-        fn register_exit(
-            handler: extern "C" fn(c_int, *mut c_void),
-            argument: *mut c_void,
-        ) -> c_int;
-    }
-
     crate::next::functions();
     if Process::current().is_none() {
         begin(Some(PoolKind::Heap));
     }
     start::export(RUN.get());
-    // SAFETY: both handlers stay loaded for good. The one for `exit` is registered before the
-    // program's own and before the loader's, so it runs after them.
-    unsafe {
-        libc::pthread_atfork(None, None, Some(in_fork_child));
-        register_exit(at_exit, std::ptr::null_mut());
-    }
-}
-
-/// Takes no lock and allocates nothing, since a signal handler may call `_exit`.
-pub fn on_exit(code: c_int) {
-    let Some(process) = Process::current().filter(|process| process.is_this_process()) else {
-        return;
-    };
-    park_threads_that_crash();
-    Process::stop();
-    let control = &process.run.control;
-    let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
-    process.file.set_exit(Exit {
-        code: code as u8,
-        stamp: process.clock.stamp(),
-        peak_rss_bytes: own_peak_rss_bytes(),
-        sample: process.file.identity.is_fork.then(|| full_sample("self")).flatten(),
-        leaves_children: rustix::process::waitid(WaitId::All, peek).is_ok(),
-    });
-    control.wake_recorder();
-    if process.file.identity.key == control.manifest.root {
-        // The recorder is a fork of this program, whose file cannot be written until it is gone.
-        let is_gone = || control.recorder().is_none_or(|recorder| !recorder.is_alive());
-        wait_until(EXIT_WAIT, || {
-            process.file.is_retired() && !control.is_over()
-                || control.failure().is_some()
-                || is_gone()
-        });
-        match control.failure() {
-            Some(failure) => process.run.report_failure(failure),
-            None if !control.is_over() && is_gone() && control.is_first_to_report() => {
-                say!(
-                    "the recorder was killed; the job is unharmed, and the trace says what it lacks"
-                )
-            }
-            None => {}
-        }
-    }
-}
-
-/// Without us the process would be gone by now. Its other threads still run while we work and wait, among
-/// the ruins of the teardown, and their crash must not become the job's exit status.
-fn park_threads_that_crash() {
-    static EXITING: AtomicI32 = AtomicI32::new(0);
-
-    extern "C" fn park(signal: c_int) {
-        while rustix::thread::gettid().as_raw_nonzero().get() != EXITING.load(Ordering::Relaxed) {
-            _ = rustix::thread::nanosleep(&rustix::thread::Timespec { tv_sec: 1, tv_nsec: 0 });
-        }
-        // SAFETY: both take any valid signal, and may be called in a handler.
-        unsafe { (libc::signal(signal, libc::SIG_DFL), libc::raise(signal)) };
-    }
-
-    EXITING.store(rustix::thread::gettid().as_raw_nonzero().get(), Ordering::Relaxed);
-    for signal in [libc::SIGSEGV, libc::SIGBUS, libc::SIGABRT, libc::SIGILL, libc::SIGFPE] {
-        // SAFETY: the handler stays loaded, and makes only system calls.
-        unsafe { libc::signal(signal, park as *const () as usize) };
-    }
+    crate::hooks::register_exit_handler();
+    // SAFETY: the handler stays loaded for good.
+    unsafe { libc::pthread_atfork(None, None, Some(in_fork_child)) };
 }
 
 fn wait_until(limit: Duration, done: impl Fn() -> bool) {
@@ -201,9 +126,6 @@ impl Run {
         heap::set_mode(self.heap);
         let process = Process::start(self, file);
         let blind = [
-            (Python::is_unknown(), BlindSpot::UnknownPython),
-            (torch::is_unknown(), BlindSpot::UnknownTorch),
-            (torch::tensor::is_unknown(), BlindSpot::UnknownTensors),
             (self.native_everywhere && !native::is_possible(), BlindSpot::NoUnwinding),
             (self.heap_is_bypassed, BlindSpot::ForeignMalloc),
             (self.heap == heap::Mode::Sampled, BlindSpot::HeapSampled),
@@ -212,6 +134,7 @@ impl Run {
         for (_, spot) in blind.into_iter().filter(|(is_blind, _)| *is_blind) {
             recording::blind(spot);
         }
+        recording::record_inherited_blind_spots();
         process
     }
 
@@ -234,6 +157,16 @@ impl Run {
                  Raise MEMSHIM_MAX_SIZE",
                 self.control.manifest.limit_bytes
             ),
+            Failure::OutOfMemory => say!(
+                "{stopped}: it ran out of memory, and the trace says what it lacks. It shares the \
+                 job's limits: raise `ulimit -v`, or set MEMSHIM_HEAP=sampled"
+            ),
+            Failure::Panic => {
+                let message = self.control.panic_message();
+                let length = message.iter().position(|byte| *byte == 0).unwrap_or(message.len());
+                let message = message.get(..length).unwrap_or_default().escape_ascii();
+                say!("{stopped}: it met a bug in memshim, so please report this line: {message}")
+            }
         }
     }
 }

@@ -1,17 +1,23 @@
 //! Forks the recorder, so that the job cannot tell.
 //!
-//! The forks are raw system calls with no exit signal: none of the job's fork handlers runs, it
-//! gets no SIGCHLD, and its `wait` sees no child.
+//! The forks are made by `clone`, with no exit signal: none of the job's fork handlers runs, it gets
+//! no SIGCHLD, and its `wait` sees no child. That is safe only while the job has one thread, which is
+//! nearly always so this early. Otherwise libc's `fork` does it.
 
+use std::ffi::{c_int, c_void};
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::panic::AssertUnwindSafe;
 use std::path::Path;
+use std::sync::OnceLock;
 
-use memshim_recorder::spool::{Control, Spool};
+use memshim_recorder::process::own_thread_count;
+use memshim_recorder::spool::{Control, Failure, Spool};
+use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 use rustix::process::{Pid, WaitOptions};
 
+use crate::peek::PAGE_BYTES;
 use crate::say::BlockedSignals;
 
 const NAME: &std::ffi::CStr = c"memshim-record";
@@ -28,21 +34,23 @@ pub fn recorder(
     // An orphan would come back to such a process as an ordinary child, for `wait` to hang on.
     let adopts_orphans = rustix::process::getpid().is_init()
         || rustix::process::child_subreaper().is_ok_and(|is| is.is_some());
-    let Some(child) = fork()? else {
-        if !adopts_orphans {
-            match fork() {
-                Ok(None) => {}
-                Ok(Some(_)) => exit(0),
-                Err(error) => exit(error.raw_os_error().unwrap_or(libc::EAGAIN)),
-            }
-        }
-        // Whatever happens, this process must not return into the job's code.
-        _ = std::panic::catch_unwind(AssertUnwindSafe(|| {
-            if let Ok(trace) = detach(trace) {
-                memshim_recorder::serve(spool, control, (trace, trace_bytes), older);
-            }
+    let mut trace = Some(trace);
+    let mut record = || {
+        let Some(trace) = trace.take() else { return 0 };
+        report_exhaustion(spool);
+        // Whatever happens, this process must not return into the job's code. `serve` has already
+        // told the job of a panic.
+        _ = std::panic::catch_unwind(AssertUnwindSafe(|| match detach(trace) {
+            Ok(trace) => memshim_recorder::serve(spool, control, (trace, trace_bytes), older),
+            Err(error) => control.fail(error.into()),
         }));
-        exit(0);
+        0
+    };
+    let child = if adopts_orphans {
+        clone(&mut record)?
+    } else {
+        let error_number = |error: io::Error| error.raw_os_error().unwrap_or(libc::EAGAIN);
+        fork(&mut || fork(&mut record).err().map_or(0, error_number))?
     };
     if adopts_orphans {
         return Ok(());
@@ -55,19 +63,58 @@ pub fn recorder(
     }
 }
 
-/// `None` in the child.
-fn fork() -> io::Result<Option<Pid>> {
-    // SAFETY: with no flags the child gets a copy of everything, as from `fork`. The process has
-    // one thread this early, so no lock is held by a thread that the child lacks.
-    match unsafe { libc::syscall(libc::SYS_clone, 0usize, 0usize, 0usize, 0usize, 0usize) } {
-        ..0 => Err(io::Error::last_os_error()),
-        pid => Ok(Pid::from_raw(pid as i32)),
+/// What a child process does. It returns the child's exit code.
+type Work<'a> = &'a mut dyn FnMut() -> c_int;
+
+fn fork(work: Work<'_>) -> io::Result<Pid> {
+    // With a second thread, a lock of libc's may be held that only its `fork` knows how to reset.
+    if own_thread_count().is_none_or(|threads| threads == 1) {
+        match clone(work) {
+            // qemu-user can fork only with an exit signal.
+            Err(error) if error.kind() == io::ErrorKind::InvalidInput => {}
+            cloned => return cloned,
+        }
+    }
+    // SAFETY: the child runs only `work`, and never returns into the job's code.
+    match unsafe { libc::fork() } {
+        0 => super::exit::now(work()),
+        pid => Pid::from_raw(pid.max(0)).ok_or_else(io::Error::last_os_error),
     }
 }
 
-fn exit(code: i32) -> ! {
-    // SAFETY: this ends a process of ours without running the job's exit handlers.
-    unsafe { libc::_exit(code) }
+/// It goes through libc's wrapper, which before glibc 2.25 has a cached pid to correct. With the raw
+/// system call, an `abort` in the child would send its signal to the job.
+fn clone(mut work: Work<'_>) -> io::Result<Pid> {
+    const STACK_BYTES: usize = 1 << 20;
+
+    extern "C" fn start(work: *mut c_void) -> c_int {
+        // SAFETY: this is the pointer that `clone` gave, and the child has a copy of all memory.
+        super::exit::now(unsafe { (*work.cast::<Work<'_>>())() })
+    }
+
+    let access = ProtFlags::READ | ProtFlags::WRITE;
+    // SAFETY: the stack is a new mapping, whose lowest page is made a guard. With no flags the child
+    // gets a copy of everything, so this process can give up its own copy at once.
+    unsafe {
+        let stack =
+            mm::mmap_anonymous(std::ptr::null_mut(), STACK_BYTES, access, MapFlags::PRIVATE)?;
+        _ = mm::mprotect(stack, PAGE_BYTES, MprotectFlags::empty());
+        let pid = libc::clone(start, stack.byte_add(STACK_BYTES), 0, (&raw mut work).cast());
+        let child = Pid::from_raw(pid.max(0)).ok_or_else(io::Error::last_os_error);
+        _ = mm::munmap(stack, STACK_BYTES);
+        child
+    }
+}
+
+/// Has the job told when the recorder runs out of memory, which would otherwise abort it in silence.
+fn report_exhaustion(spool: &Spool) {
+    static CONTROL: OnceLock<Control> = OnceLock::new();
+    if spool.control().is_ok_and(|control| CONTROL.set(control).is_ok()) {
+        crate::allocator::on_exhaustion(|| {
+            CONTROL.get().inspect(|control| control.fail(Failure::OutOfMemory));
+            super::exit::now(1)
+        });
+    }
 }
 
 /// Lets go of all that is the job's: its terminal, folder, descriptors and name.

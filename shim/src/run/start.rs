@@ -15,10 +15,11 @@ use memshim_trace::file::Writer;
 use memshim_trace::record::{self, Record};
 use memshim_trace::ring::clock::{Clock, Source};
 
+use super::exit::LastInLine;
+use super::settings::Settings;
 use super::{Run, environment, spawn};
-use crate::recording::heap::Mode as Heap;
+use crate::loader::Library;
 use crate::say::say;
-use crate::symbols::Library;
 
 /// Hands the run down to children: a hash of `MEMSHIM_OUT`, a colon, and the spool. A child that
 /// is given another `MEMSHIM_OUT` thus starts a run of its own. With no spool, recording is off.
@@ -52,66 +53,106 @@ pub fn start() -> Option<(Run, Option<RingFile>)> {
     let out = OUT.get_or_init(|| std::path::absolute(out).unwrap_or_else(|_| out.into()));
     let inherited =
         environment::get(RUN_VARIABLE).and_then(|run| run.strip_prefix(run_prefix(out).as_bytes()));
-    let driver = [("0", false), ("1", true)];
-    // Every program reads the variable, but only the first complains of it.
-    if environment::choice("MEMSHIM_DRIVER", driver, inherited.is_none()) == Some(true) {
+    if inherited == Some(b"") {
+        return None;
+    }
+    let settings = Settings::read(inherited.is_none());
+    if settings.records_driver_calls {
         crate::hooks::record_driver_calls();
     }
-    let started = match inherited {
-        Some(b"") => return None,
-        Some(spool) => {
-            let spool = Spool::at(OsStr::from_bytes(spool).into());
-            match spool.control() {
-                Ok(control) if control.failure().is_some() => return None,
-                Ok(control) if control.recorder_is_alive() => {
-                    describe(spool, control).map(|run| (run, None))
-                }
-                // Another machine, another namespace, or the run is over. Its trace keeps its name.
-                _ => new_run(out, claim::claim_beside),
+    let started = match inherited.map(|spool| Spool::at(OsStr::from_bytes(spool).into())) {
+        Some(spool) => match spool.control() {
+            Ok(control) if control.failure().is_some() => return None,
+            Ok(control) if control.recorder_is_alive() => describe(spool, control, &settings)
+                .map(|run| (run, None))
+                .map_err(Trouble::Recorder),
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                new_run(out, &settings, Start::AsAnotherUser)
             }
+            // Another machine, another namespace, or the run is over.
+            _ => new_run(out, &settings, Start::BesideAnotherRun),
+        },
+        None => new_run(out, &settings, Start::First),
+    };
+    started.inspect_err(|trouble| trouble.explain(out)).ok()
+}
+
+/// Why a program starts a run. Only the first may move an older trace aside.
+#[derive(Clone, Copy, PartialEq)]
+enum Start {
+    First,
+    BesideAnotherRun,
+    /// It may not open the spool of the run that it was started in.
+    AsAnotherUser,
+}
+
+/// What could not be made.
+enum Trouble {
+    Trace(io::Error),
+    /// With the folder that was to hold it.
+    Spool(PathBuf, io::Error),
+    Recorder(io::Error),
+}
+
+impl Trouble {
+    fn explain(&self, out: &Path) {
+        let place = "a folder that can be written and has room";
+        match self {
+            Self::Spool(folder, error) if path_in("MEMSHIM_SPOOL").is_some() => say!(
+                "cannot make the rings in {folder:?}: {error}; the job runs untraced. \
+                 Set MEMSHIM_SPOOL to {place}"
+            ),
+            Self::Spool(folder, error) => say!(
+                "cannot record to {out:?}: cannot make the rings in {folder:?}: {error}; the job \
+                 runs untraced. Set MEMSHIM_OUT to a file in {place}"
+            ),
+            Self::Trace(error) => say!(
+                "cannot record to {out:?}: {error}; the job runs untraced. \
+                 Set MEMSHIM_OUT to a file in {place}"
+            ),
+            Self::Recorder(error) => say!(
+                "cannot start recording: {error}; the job runs untraced. memshim needs /proc, and \
+                 room for one more process"
+            ),
         }
-        None => new_run(out, claim::claim),
-    };
-    let explain = |error: &io::Error| {
-        say!(
-            "cannot record to {out:?}: {error}; the job runs untraced. \
-             Set MEMSHIM_OUT to a file in a folder that can be written and has room"
-        );
-    };
-    started.inspect_err(explain).ok()
+    }
 }
 
 fn new_run(
     out: &Path,
-    claim: fn(&Path) -> io::Result<claim::Claim>,
-) -> io::Result<(Run, Option<RingFile>)> {
-    let quiet =
-        environment::choice("MEMSHIM_QUIET", [("0", false), ("1", true)], true).unwrap_or(false);
-    let source = environment::choice(
-        "MEMSHIM_CLOCK",
-        [("auto", None), ("monotonic", Some(Source::Monotonic))],
-        true,
-    );
-    let limit_bytes = size_limit();
-    let (root, now) = (ProcessKey::own()?, SystemTime::now());
+    settings: &Settings,
+    start: Start,
+) -> Result<(Run, Option<RingFile>), Trouble> {
+    if out.as_os_str().as_bytes().ends_with(b"/") {
+        return Err(Trouble::Trace(io::Error::other(
+            "it ends with a slash, and so names a folder",
+        )));
+    }
+    let (root, now) = (ProcessKey::own().map_err(Trouble::Recorder)?, SystemTime::now());
     let id = hash((now, root.pid, boot_id(), (&raw const now).addr()));
     let parent = match path_in("MEMSHIM_SPOOL") {
-        Some(parent) => std::path::absolute(parent)?,
+        Some(parent) => std::path::absolute(parent).unwrap_or_else(|_| parent.into()),
         None => spool::choose_parent(out.parent().unwrap_or(out)),
     };
-    let spool = Spool::create(&parent, id).map_err(|error| {
-        io::Error::other(format!("cannot make a folder in {parent:?}: {error}"))
-    })?;
+    let in_spool = |error| Trouble::Spool(parent.clone(), error);
+    let spool = Spool::create(&parent, id).map_err(in_spool)?;
 
     let with_spool = || {
-        let clock = Clock::start(source.flatten().unwrap_or_else(Source::best));
-        let control =
-            Control::create(&spool, Manifest { clock, boot_id: boot_id(), root, limit_bytes })?;
-        let run = describe(spool.clone(), control)?;
-        let file = RingFile::create(&spool, &run.control, run.identity.clone())?;
+        let manifest = Manifest {
+            clock: Clock::start(settings.clock.unwrap_or_else(Source::best)),
+            boot_id: boot_id(),
+            root,
+            limit_bytes: settings.limit_bytes,
+            uses_nvml: settings.uses_nvml,
+        };
+        let control = Control::create(&spool, manifest).map_err(in_spool)?;
+        let run = describe(spool.clone(), control, settings).map_err(Trouble::Recorder)?;
+        let file =
+            RingFile::create(&spool, &run.control, run.identity.clone()).map_err(in_spool)?;
 
         // Last, so that an older trace is moved only for a run that can be recorded.
-        let claim::Claim { file: trace, path, older } = claim(out)?;
+        let claim = if start == Start::First { claim::claim } else { claim::claim_beside };
+        let claim::Claim { file: trace, path, older } = claim(out).map_err(Trouble::Trace)?;
         let header = Record::Run(record::Run {
             id,
             started_unix_s: now
@@ -125,15 +166,19 @@ fn new_run(
                 .into(),
             generation: 0,
         });
-        let trace_bytes = Writer::create(&trace).append(&[header])?;
-        spawn::recorder(&spool, &run.control, (trace, trace_bytes), older.as_deref())?;
+        let trace_bytes = Writer::create(&trace).append(&[header]).map_err(Trouble::Trace)?;
+        spawn::recorder(&spool, &run.control, (trace, trace_bytes), older.as_deref())
+            .map_err(Trouble::Recorder)?;
         super::wait_until(Duration::from_secs(5), || {
             run.control.recorder().is_some() || run.control.failure().is_some()
         });
 
         match older {
+            _ if start == Start::AsAnotherUser => {
+                say!("recording to {path:?}, since this user cannot join the run in {out:?}")
+            }
             _ if path != out => say!("recording to {path:?}, since {out:?} belongs to another run"),
-            _ if quiet => {}
+            _ if settings.is_quiet => {}
             Some(older) => say!("recording to {path:?}; the older file is now {older:?}"),
             None => say!("recording to {path:?}"),
         }
@@ -142,22 +187,7 @@ fn new_run(
     with_spool().inspect_err(|_| _ = spool.remove())
 }
 
-/// `MEMSHIM_MAX_SIZE`, or the system's limit on the size of a file if that is lower.
-fn size_limit() -> u64 {
-    let wanted = environment::get("MEMSHIM_MAX_SIZE").and_then(|value| {
-        let bytes = std::str::from_utf8(value).ok().and_then(memshim_trace::size::parse);
-        let bytes = bytes.filter(|bytes| *bytes >= 1 << 20);
-        if bytes.is_none() {
-            let value = value.escape_ascii();
-            say!("MEMSHIM_MAX_SIZE={value} is ignored: it takes a size from 1M up, such as 2GiB");
-        }
-        bytes
-    });
-    let allowed = rustix::process::getrlimit(rustix::process::Resource::Fsize).current;
-    wanted.unwrap_or(1 << 30).min(allowed.unwrap_or(u64::MAX))
-}
-
-fn describe(spool: Spool, control: Control) -> io::Result<Run> {
+fn describe(spool: Spool, control: Control, settings: &Settings) -> io::Result<Run> {
     let mut command = Vec::with_capacity(COMMAND_BYTES as usize);
     std::fs::File::open("/proc/self/cmdline")?.take(COMMAND_BYTES).read_to_end(&mut command)?;
     let arguments = command.strip_suffix(b"\0").unwrap_or(&command).split(|&byte| byte == 0);
@@ -170,26 +200,19 @@ fn describe(spool: Spool, control: Control) -> io::Result<Run> {
         folder: std::env::current_dir().unwrap_or_default().into_os_string().into_vec(),
         arguments: arguments.map(<[u8]>::to_vec).collect(),
         is_fork: false,
+        scans_holders: settings.scans_holders,
         rank: ["RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID"]
             .into_iter()
             .find_map(|name| std::str::from_utf8(environment::get(name)?).ok()?.parse().ok()),
     };
-    let identity = identify(&control, program)?;
-    let is_root = identity.key == control.manifest.root;
-    let holders = environment::choice("MEMSHIM_HOLDERS", [("0", false), ("1", true)], is_root);
-    let native = environment::choice("MEMSHIM_NATIVE", [("0", false), ("1", true)], is_root);
-    let modes = [("exact", Heap::Exact), ("sampled", Heap::Sampled), ("off", Heap::Off)];
-    let heap = environment::choice("MEMSHIM_HEAP", modes, is_root).unwrap_or(Heap::Exact);
-    let (native_everywhere, heap_is_bypassed) =
-        (native == Some(true), crate::hooks::heap_is_bypassed());
     Ok(Run {
+        identity: identify(&control, program)?,
         control,
         spool,
-        identity,
-        heap,
-        heap_is_bypassed,
-        native_everywhere,
-        looks_for_holders: holders != Some(false),
+        heap: settings.heap,
+        heap_is_bypassed: crate::hooks::heap_is_bypassed(),
+        native_everywhere: settings.native_everywhere,
+        last_in_line: LastInLine::find(),
     })
 }
 
@@ -212,7 +235,9 @@ pub fn export(run: Option<&Run>) {
     environment::set("MEMSHIM_OUT", out.as_os_str().as_bytes());
     environment::set(RUN_VARIABLE, &[run_prefix(out).as_bytes(), spool].concat());
 
-    let Some((ours, preloaded)) = Library::ours().zip(environment::get("LD_PRELOAD")) else {
+    let Some((ours, preloaded)) =
+        Library::first(|library| library.is_ours()).zip(environment::get("LD_PRELOAD"))
+    else {
         return;
     };
     let loaded_as = Path::new(OsStr::from_bytes(ours.path().to_bytes()));

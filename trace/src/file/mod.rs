@@ -3,7 +3,7 @@
 //! ```text
 //! file   = MAGIC  version:u16  frame*
 //! frame  = length:u32  crc32:u32  lz4(size:u32, record*)
-//! record = length:u32  postcard(Record)
+//! record = length:u32  a Record, as `wire` lays it out
 //! ```
 //! The file only grows, so a cut costs no more than the frame it falls in.
 
@@ -17,4 +17,4 @@ pub use writer::Writer;
 const MAGIC: [u8; 10] = *b"\x89memshim\r\n";
 
 /// The newest format, and the one that is written.
-pub const VERSION: u16 = 1;
+pub const VERSION: u16 = 2;

@@ -5,6 +5,7 @@ use std::io::{self, Read};
 use super::frames::{self, MAX_FRAME_BYTES, Stop};
 use super::{MAGIC, VERSION};
 use crate::record::Record;
+use crate::wire::{self, ReadError};
 
 /// Why a file cannot be read as a trace at all. The text follows the file's name.
 #[derive(Debug, thiserror::Error)]
@@ -22,6 +23,17 @@ pub enum OpenError {
     )]
     Foreign,
     #[error(
+        "is a capture file of memray, not a memshim trace\n\
+         help: read it with memray, or record the job with `memanalyze run -- python train.py`"
+    )]
+    Memray,
+    #[error(
+        "is a Python pickle, such as a memory snapshot of PyTorch, not a memshim trace\n\
+         help: open a snapshot at pytorch.org/memory_viz, or record the job with \
+         `memanalyze run -- python train.py`"
+    )]
+    Pickle,
+    #[error(
         "uses trace format {found}, but this memanalyze reads up to {VERSION}\n\
          help: upgrade memanalyze to the version of the libmemshim.so that recorded it"
     )]
@@ -36,8 +48,21 @@ impl From<io::Error> for OpenError {
     }
 }
 
+/// Recognises the files of other memory profilers by their first bytes.
+fn name_foreign_file(start: &[u8]) -> OpenError {
+    // memray packs its files with LZ4, which leaves their first word as it is.
+    if start.windows(6).any(|word| word == b"memray") {
+        OpenError::Memray
+    } else if let [0x80, 2..=5, ..] = start {
+        OpenError::Pickle
+    } else {
+        OpenError::Foreign
+    }
+}
+
 pub struct Reader<R> {
     input: R,
+    version: u16,
     position: u64,
     payload: Vec<u8>,
     skipped_records: u64,
@@ -51,13 +76,16 @@ impl<R: Read> Reader<R> {
         let version = <[u8; 2]>::try_from(version).map(u16::from_le_bytes);
         match version {
             _ if preamble.is_empty() => Err(OpenError::Empty),
-            _ if !MAGIC.starts_with(magic) => Err(OpenError::Foreign),
+            _ if !MAGIC.starts_with(magic) => {
+                input.take(64).read_to_end(&mut preamble)?;
+                Err(name_foreign_file(&preamble))
+            }
             Ok(0) => Err(OpenError::Foreign),
             Ok(found) if found > VERSION => Err(OpenError::NewerFormat { found }),
             // A preamble that stops short is a trace cut before its first frame.
             _ => {
-                let position = preamble.len() as u64;
-                Ok(Self { input, position, payload: Vec::new(), skipped_records: 0 })
+                let (position, version) = (preamble.len() as u64, version.unwrap_or(VERSION));
+                Ok(Self { input, version, position, payload: Vec::new(), skipped_records: 0 })
             }
         }
     }
@@ -94,11 +122,10 @@ impl<R: Read> Reader<R> {
             let (length, after) = rest.split_first_chunk()?;
             let record;
             (record, rest) = after.split_at_checked(u32::from_le_bytes(*length) as usize)?;
-            if *record.first()? > Record::LAST_TAG {
-                self.skipped_records += 1;
-            } else {
-                // Bytes left over are fields that a newer memshim added.
-                records.push(postcard::from_bytes(record).ok()?);
+            match wire::read_record(record, self.version) {
+                Ok(record) => records.push(record),
+                Err(ReadError::Unknown) => self.skipped_records += 1,
+                Err(ReadError::Malformed) => return None,
             }
         }
         Some(records)

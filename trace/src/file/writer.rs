@@ -4,6 +4,7 @@ use std::io::{self, Write};
 
 use super::{MAGIC, VERSION, frames};
 use crate::record::Record;
+use crate::wire;
 
 /// A frame is closed once it holds this much: enough to compress, little to lose.
 const FRAME_BYTES: usize = 32 << 10;
@@ -46,7 +47,7 @@ impl<W: Write> Writer<W> {
         for record in records {
             let start = self.records.len();
             self.records.extend([0; 4]);
-            postcard::to_io(record, &mut self.records).map_err(io::Error::other)?;
+            wire::write_record(record, &mut self.records);
             let length = (self.records.len() - start - 4) as u32;
             self.records[start..][..4].copy_from_slice(&length.to_le_bytes());
             // Even the shortest stump of a trace should say what was run.

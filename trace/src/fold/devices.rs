@@ -1,7 +1,8 @@
 //! The books of each device: how its tensors lie in torch's segments.
 //!
 //! Each segment counts the tensors that touch it. That tells cached memory, which `empty_cache`
-//! could give back, from fragmented memory, which it could not.
+//! could give back, from fragmented memory, which it could not. The segments of private pools are
+//! counted apart, because torch keeps even their empty ones for as long as the pool is in use.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -25,8 +26,72 @@ struct Device {
     peak: Books,
     changed: bool,
     reserved_changed_ns: u64,
-    /// By address: the size, and the tensors that touch it.
-    segments: BTreeMap<u64, (u64, u64)>,
+    /// By address.
+    segments: BTreeMap<u64, LiveSegment>,
+}
+
+struct LiveSegment {
+    size: u64,
+    /// How many tensors touch it.
+    tensors: u64,
+    is_private: bool,
+}
+
+/// Who has taken a block of reserved memory from the driver.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Owner {
+    /// torch's allocator, for its ordinary tensors.
+    DefaultPool,
+    /// torch's allocator, for a CUDA graph or a `MemPool`.
+    PrivatePool,
+    Library,
+}
+
+/// Adds `bytes` to a figure, or takes them away.
+fn shift(figure: &mut u64, bytes: u64, added: bool) {
+    *figure = if added { figure.saturating_add(bytes) } else { figure.saturating_sub(bytes) };
+}
+
+impl Device {
+    fn count_tensor(&mut self, address: u64, size: u64, added: bool) {
+        let books = &mut self.now;
+        shift(&mut books.tensor_bytes, size, added);
+        let below_end = self.segments.range_mut(..address.saturating_add(size)).rev();
+        let touched =
+            below_end.take_while(|(start, segment)| start.saturating_add(segment.size) > address);
+        let mut is_private = None;
+        for (_, segment) in touched {
+            let is_only_tensor = segment.tensors == u64::from(!added);
+            if is_only_tensor && !segment.is_private {
+                shift(&mut books.busy_segment_bytes, segment.size, added);
+            }
+            shift(&mut segment.tensors, 1, added);
+            is_private = Some(segment.is_private);
+        }
+        match is_private {
+            Some(true) => shift(&mut books.private_tensor_bytes, size, added),
+            Some(false) => {}
+            None => shift(&mut books.outside_tensor_bytes, size, added),
+        }
+    }
+
+    fn count_reserved(&mut self, address: u64, size: u64, owner: Owner, added: bool) {
+        let (books, is_private) = (&mut self.now, owner == Owner::PrivatePool);
+        shift(&mut books.reserved_bytes, size, added);
+        if owner == Owner::Library {
+            return;
+        }
+        shift(&mut books.segment_bytes, size, added);
+        if is_private {
+            shift(&mut books.private_segment_bytes, size, added);
+        }
+        if added {
+            self.segments.insert(address, LiveSegment { size, tensors: 0, is_private });
+        } else if self.segments.remove(&address).is_some_and(|gone| gone.tensors > 0) && !is_private
+        {
+            shift(&mut books.busy_segment_bytes, size, added);
+        }
+    }
 }
 
 impl Devices {
@@ -34,47 +99,20 @@ impl Devices {
         self.devices.entry(device).or_default().peak = peak;
     }
 
-    /// Counts a block of a device in or out. `is_segment` if torch's allocator took it.
-    pub fn count(
-        &mut self,
-        address: u64,
-        block: Block,
-        is_segment: bool,
-        added: bool,
-        now_ns: u64,
-    ) {
+    /// Counts a block of a device in or out. `owner` matters for reserved memory only.
+    pub fn count(&mut self, address: u64, block: Block, owner: Owner, added: bool, now_ns: u64) {
         let Some(device) = block.pool.device else { return };
-        let Device { now, peak, changed, reserved_changed_ns, segments } =
-            self.devices.entry(device).or_default();
-        let shift = |figure: &mut u64, by: u64| {
-            *figure = if added { figure.saturating_add(by) } else { figure.saturating_sub(by) };
-        };
+        let device = self.devices.entry(device).or_default();
         if block.pool.kind == PoolKind::CudaTensors {
-            shift(&mut now.tensor_bytes, block.size);
-            let below_end = segments.range_mut(..address.saturating_add(block.size)).rev();
-            for (_, (size, tensors)) in
-                below_end.take_while(|(start, (size, _))| start.saturating_add(*size) > address)
-            {
-                if *tensors == u64::from(!added) {
-                    shift(&mut now.busy_segment_bytes, *size);
-                }
-                shift(tensors, 1);
-            }
+            device.count_tensor(address, block.size, added);
         } else {
-            shift(&mut now.reserved_bytes, block.size);
-            *reserved_changed_ns = now_ns;
-            if is_segment {
-                shift(&mut now.segment_bytes, block.size);
-                if added {
-                    segments.insert(address, (block.size, 0));
-                } else if let Some((size, 1..)) = segments.remove(&address) {
-                    shift(&mut now.busy_segment_bytes, size);
-                }
-            }
+            device.count_reserved(address, block.size, owner, added);
+            device.reserved_changed_ns = now_ns;
         }
-        (now.at_ns, *changed) = (now_ns, true);
-        if (now.reserved_bytes, now.tensor_bytes) > (peak.reserved_bytes, peak.tensor_bytes) {
-            *peak = *now;
+        (device.now.at_ns, device.changed) = (now_ns, true);
+        let height = |books: Books| (books.reserved_bytes, books.tensor_bytes);
+        if height(device.now) > height(device.peak) {
+            device.peak = device.now;
         }
     }
 
@@ -105,8 +143,9 @@ impl Devices {
     ) -> OutOfMemory {
         let device = self.devices.entry(failure.request.device).or_default();
         let mut ranges = Vec::<(u64, u64)>::new();
-        for (&start, &(size, _)) in &device.segments {
-            let end = start.saturating_add(size);
+        // A request cannot use the gaps of a private pool.
+        for (&start, segment) in device.segments.iter().filter(|(_, segment)| !segment.is_private) {
+            let end = start.saturating_add(segment.size);
             match ranges.last_mut() {
                 Some((_, last_end)) if failure.expandable && *last_end == start => *last_end = end,
                 _ => ranges.push((start, end)),

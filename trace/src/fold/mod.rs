@@ -14,7 +14,7 @@ mod ticks;
 mod tree;
 
 pub use blocks::{Block, BlockChange, Blocks};
-use devices::Devices;
+use devices::{Devices, Owner};
 use ledger::Ledger;
 use looks::Looks;
 use teller::Teller;
@@ -28,7 +28,7 @@ use crate::gpu::GpuRecord;
 use crate::holder::{Collected, Reach};
 use crate::module::Weight;
 use crate::pool::{Amount, Pool, PoolKind};
-use crate::record::{Interval, Mark, ProgramId, Record};
+use crate::record::{How, Interval, Mark, ProgramId, Record};
 use crate::resident::Resident;
 use crate::steps::Signal;
 use crate::story::{Entry, Form};
@@ -59,6 +59,8 @@ pub struct Fold {
     names: Vec<Vec<u8>>,
     contexts: Vec<Context>,
     records: Vec<Record>,
+    /// The pids of the children that the program has waited for, and how each ended.
+    ended_children: Vec<(u32, How)>,
 }
 
 impl Fold {
@@ -82,6 +84,7 @@ impl Fold {
             names: Vec::new(),
             contexts: Vec::new(),
             records: Vec::new(),
+            ended_children: Vec::new(),
         }
     }
 
@@ -220,6 +223,14 @@ impl Fold {
             Event::Note(Note::Retry { request, withdraws }) => {
                 self.note_gpu(GpuRecord::Retry { request, withdraws })
             }
+            Event::Note(Note::Withdrawn(request)) => self.note_gpu(GpuRecord::Withdrawn(request)),
+            Event::Note(Note::Segment { address, context }) => {
+                if let Some(block) = self.blocks.remove(PoolKind::CudaReserved, address) {
+                    self.count_out(address, block);
+                    self.insert(address, Block { context: self.tree.known(context), ..block });
+                }
+            }
+            Event::Note(Note::ChildEnded { pid, how }) => self.ended_children.push((pid, how)),
             Event::Note(Note::OutOfMemory(failure)) => {
                 // A reader then has what each context held at this very moment.
                 self.close(None);
@@ -279,6 +290,11 @@ impl Fold {
     /// How far the job should look for holders now, if at all, and for how many nanoseconds.
     pub fn take_wish(&mut self) -> Option<(Reach, u64)> {
         self.looks.take_wish(self.now_ns, self.now_ns - self.started_ns)
+    }
+
+    /// The children that the program has waited for since the last call, by pid.
+    pub fn take_ended_children(&mut self) -> Vec<(u32, How)> {
+        std::mem::take(&mut self.ended_children)
     }
 
     fn note_gpu(&mut self, record: GpuRecord) {
@@ -368,8 +384,12 @@ impl Fold {
     #[inline(always)]
     fn count_on_device(&mut self, address: u64, block: Block, added: bool) {
         if block.pool.device.is_some() {
-            let is_segment = self.tree.node(block.context).is_backing;
-            self.devices.count(address, block, is_segment, added, self.now_ns);
+            let owner = match self.tree.node(block.context) {
+                node if node.is_private_pool => Owner::PrivatePool,
+                node if node.is_backing => Owner::DefaultPool,
+                _ => Owner::Library,
+            };
+            self.devices.count(address, block, owner, added, self.now_ns);
         }
     }
 

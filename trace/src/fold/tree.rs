@@ -22,6 +22,7 @@ struct Name {
 pub struct Node {
     pub parent: ContextId,
     pub is_backing: bool,
+    pub is_private_pool: bool,
     pub in_script: bool,
     /// A node of the backward pass is one too.
     pub is_operator: bool,
@@ -54,7 +55,8 @@ impl Tree {
         let parent = if self.node(parent).depth < MAX_DEPTH { parent } else { ContextId::ROOT };
         let mut node = Node {
             parent,
-            is_backing: label == Label::Backing,
+            is_backing: label.is_backing(),
+            is_private_pool: label == Label::PrivatePool,
             is_operator: matches!(label, Label::Operator(_) | Label::Backward(_)),
             depth: self.node(parent).depth + 1,
             ..self.node(parent)

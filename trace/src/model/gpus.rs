@@ -18,6 +18,8 @@ pub struct Gpu {
     /// When the script ended, or else at the last event.
     pub end: Books,
     pub readings: Vec<Reading>,
+    /// Some tensors have lain in memory that was taken in a way that the shim does not see.
+    pub has_unseen_segments: bool,
     /// The latest few, oldest first, and how many there were in all.
     pub post_mortems: VecDeque<PostMortem>,
     pub failures: u64,
@@ -44,10 +46,18 @@ impl Gpu {
         }
     }
 
-    pub(super) fn add_retry(&mut self, context: ContextId, size: u64, withdraws: bool) {
+    pub(super) fn add_retry(&mut self, context: ContextId, size: u64) {
         let (count, largest) = self.retries.entry(context).or_default();
         (*count, *largest) = (*count + 1, size.max(*largest));
-        if withdraws && self.post_mortems.pop_back().is_some() {
+    }
+
+    /// Takes back the latest error of `context`. A retry can come from another line than the
+    /// refusal did, and then it takes back the latest of all.
+    pub(super) fn withdraw(&mut self, context: ContextId) {
+        let is_own = |error: &PostMortem| error.record.failure.request.context == context;
+        let place = self.post_mortems.iter().rposition(is_own);
+        if let Some(place) = place.or(self.post_mortems.len().checked_sub(1)) {
+            self.post_mortems.remove(place);
             self.failures -= 1;
         }
     }

@@ -21,8 +21,8 @@ use crate::file::{OpenError, Reader};
 use crate::gpu::GpuRecord;
 use crate::holder::{Collected, Look};
 use crate::pool::{Amount, Pool, PoolKind};
-use crate::record::{self, Ending, Finish, Interval, Mark, ProgramId, Record};
-use crate::resident::{Copied, Heap, Machine, Resident, Sample};
+use crate::record::{self, Ending, Finish, How, Interval, Mark, ProgramId, Record};
+use crate::resident::{CgroupId, Copied, Heap, Machine, Resident, Sample};
 use crate::steps::{Signal, Tally};
 
 #[derive(Default)]
@@ -108,10 +108,19 @@ impl Trace {
                     lines.into_iter().map(|source| ((source.file, source.line), source.text));
                 self.program(id)?.sources.extend(lines);
             }
-            Record::Interval(id, interval) => self.program(id)?.advance(&interval)?,
+            Record::Interval(id, mut interval) => {
+                let pools = interval.pools.len();
+                interval.pools.retain(|change| change.pool.kind != PoolKind::Unknown);
+                let program = self.program(id)?;
+                if interval.pools.len() < pools {
+                    program.blind_spots.insert(BlindSpot::Unknown);
+                }
+                program.advance(&interval)?;
+            }
             Record::Lost(id, counts) => self.program(id)?.lost = counts,
             Record::Blind(id, spot) => _ = self.program(id)?.blind_spots.insert(spot),
             Record::Ended(id, ending) => self.program(id)?.ending = Some(ending),
+            Record::Status(id, how) => self.program(id)?.learn_status(how)?,
             Record::Untraced(count) => self.untraced_processes = count,
             Record::Gpu(id, record) => self.program(id)?.note_gpu(record)?,
             Record::Story(id, chapter) => self.program(id)?.read_chapter(chapter)?,
@@ -148,6 +157,9 @@ impl Trace {
                     .check(copied.rows.iter().map(|(context, _)| *context))?;
                 self.program(id)?.copied = Some(copied);
             }
+            Record::Resident(id, Resident::Joined { at_ns, cgroup }) => {
+                self.program(id)?.cgroups.push((at_ns, cgroup))
+            }
             Record::Machine(machine) => self.machine.push(machine),
             Record::Finished(finish) => self.state = State::Finished(finish),
         }
@@ -182,6 +194,10 @@ pub struct Program {
     pub last_event_ns: u64,
     pub script_end_ns: Option<u64>,
     pub ending: Option<Ending>,
+    /// It did not pass the shim's exit hook, so `ending` is what its parent or the kernel said.
+    pub ended_unseen: bool,
+    /// Each with the time from which the program was in it.
+    cgroups: Vec<(u64, CgroupId)>,
     pub lost: Vec<(Option<PoolKind>, u64)>,
     pub blind_spots: BTreeSet<BlindSpot>,
     /// Only its totals are known.
@@ -225,6 +241,18 @@ impl Program {
         self.sources.get(&(file, line)).map(String::as_str)
     }
 
+    /// The cgroup that it was last seen in by `at_ns`, or else the first that it was seen in.
+    pub fn cgroup_at(&self, at_ns: u64) -> CgroupId {
+        let joined = self.cgroups.iter().rfind(|(since_ns, _)| *since_ns <= at_ns);
+        joined.or(self.cgroups.first()).map(|(_, cgroup)| *cgroup).unwrap_or_default()
+    }
+
+    fn learn_status(&mut self, how: How) -> Result<(), Inconsistent> {
+        self.ending.as_mut().ok_or(Inconsistent)?.how = how;
+        self.ended_unseen = true;
+        Ok(())
+    }
+
     fn check(&self, used: impl IntoIterator<Item = ContextId>) -> Result<(), Inconsistent> {
         let all_defined = used.into_iter().all(|id| id.0 as usize <= self.contexts.len());
         if all_defined { Ok(()) } else { Err(Inconsistent) }
@@ -234,6 +262,8 @@ impl Program {
         match record {
             GpuRecord::Identity(identity) => self.gpu(identity.device).identity = Some(identity),
             GpuRecord::Books { device, peak, now } => {
+                self.gpu(device).has_unseen_segments |=
+                    now.outside_tensor_bytes.max(peak.outside_tensor_bytes) > 0;
                 self.gpu(device).peak = peak;
                 if self.script_end_ns.is_none() {
                     self.gpu(device).end = now;
@@ -242,8 +272,13 @@ impl Program {
             GpuRecord::Reading { device, reading } => self.gpu(device).add_reading(reading),
             GpuRecord::Retry { request, withdraws } => {
                 self.check([request.context])?;
-                self.gpu(request.device).add_retry(request.context, request.size, withdraws);
+                let gpu = self.gpu(request.device);
+                gpu.add_retry(request.context, request.size);
+                if withdraws {
+                    gpu.withdraw(request.context);
+                }
             }
+            GpuRecord::Withdrawn(request) => self.gpu(request.device).withdraw(request.context),
             GpuRecord::OutOfMemory(record) => {
                 let request = record.failure.request;
                 let pieces = record.segments.iter().flat_map(|segment| &segment.pieces);

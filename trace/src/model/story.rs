@@ -45,6 +45,12 @@ impl Story {
         self.last.end()
     }
 
+    /// The end of the chapter that has the entry at `position`, which is a little after that entry.
+    pub fn time_of(&self, position: u64) -> Option<u64> {
+        let ends = &self.volumes().rfind(|volume| volume.opening.position < position)?.ends;
+        ends.get(ends.partition_point(|(_, end)| *end < position)).map(|(end_ns, _)| *end_ns)
+    }
+
     /// The last end of a chapter up to `ns`: its time, and its position. `None` in a gap.
     pub fn moment_before(&self, ns: u64) -> Option<(u64, u64)> {
         let volume = self.volumes().rfind(|volume| volume.opening.at_ns <= ns)?;

@@ -143,6 +143,7 @@ pub fn encode<R>(stamp: u64, event: Event<'_>, put: impl FnOnce(&[u64]) -> R) ->
                 Signal::Loader => pair(1, 0),
                 Signal::Model => pair(2, 0),
                 Signal::Loop(context) => pair(3, context.0),
+                Signal::Unknown => pair(4, 0),
             };
             put(&[head(TICK), signal])
         }
@@ -246,6 +247,7 @@ fn decode_rare(tag: u8, body: &[u64]) -> Option<(Event<'_>, usize)> {
                 Signal::Loader,
                 Signal::Model,
                 Signal::Loop(ContextId(context)),
+                Signal::Unknown,
             ];
             (Event::Tick(*signals.get(number as usize)?), 2)
         }
@@ -259,7 +261,7 @@ mod tests {
     use super::*;
     use crate::context::{Context, Function, Label, NameId};
     use crate::event::Note;
-    use crate::gpu::{Failure, Request};
+    use crate::gpu::{Failure, Purpose, Request};
     use crate::module::Fact;
 
     fn words(event: Event<'_>) -> Vec<u64> {
@@ -307,6 +309,8 @@ mod tests {
                 request: Request { device: 255, size: u64::MAX, context: ContextId(u32::MAX) },
                 driver_refused: true,
                 expandable: true,
+                purpose: Purpose::Context,
+                segment_bytes: Some(u64::MAX),
                 free_and_total: Some((u64::MAX, u64::MAX)),
             })),
         ];

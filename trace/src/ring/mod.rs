@@ -28,7 +28,7 @@ pub use reader::{Cursor, Harvest};
 pub use writer::{Lane, Wrote};
 
 /// Identifies the layout of the ring and of all else that the job and the recorder share.
-pub const LAYOUT: u32 = 1;
+pub const LAYOUT: u32 = 2;
 
 /// Words in a cache line. Each chunk's state has a line to itself.
 const LINE_WORDS: usize = 8;
@@ -96,6 +96,12 @@ impl<'a, W: Word> Ring<'a, W> {
         let (counter, rest) = words.get(..geometry.words())?.split_at(LINE_WORDS);
         let (states, data) = rest.split_at(geometry.chunks * LINE_WORDS);
         Some(Self { geometry, claims: counter.first()?, states, data })
+    }
+
+    /// The bytes of the chunks that have ever been claimed, and so are resident in the job.
+    pub fn touched_bytes(&self) -> u64 {
+        let chunks = self.claims.load(Ordering::Relaxed).min(self.geometry.chunks as u64);
+        chunks * self.geometry.chunk_words as u64 * 8
     }
 
     fn state(&self, chunk: usize) -> &'a W {

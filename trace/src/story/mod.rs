@@ -26,7 +26,6 @@ pub struct Form {
     pub shape: Option<Shape>,
 }
 
-/// The order of the variants is part of the file format: add at the end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Entry {
     /// A tensor of this form.
@@ -50,6 +49,8 @@ pub enum Entry {
         back: u32,
         count: u16,
     },
+    /// An entry that a newer memshim added. It only takes its place in the count.
+    Unknown,
 }
 
 /// The part of the story that falls in one interval.

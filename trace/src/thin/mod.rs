@@ -155,7 +155,8 @@ impl Thinner {
                 self.programs.remove(&id);
                 true
             }
-            Record::Lost(..) | Record::Blind(..) => true,
+            Record::Lost(..) | Record::Blind(..) | Record::Status(..) => true,
+            Record::Resident(_, Resident::Joined { .. }) => true,
             Record::Resident(_, Resident::Sample(_) | Resident::Heap(..)) => true,
             Record::Gpu(_, GpuRecord::Books { .. } | GpuRecord::Reading { .. }) => true,
             _ if plan.is_reduced => false,

@@ -65,8 +65,8 @@ impl Sieve {
         let Some((series, at_ns, value)) = classify(&record) else { return kept.push(record) };
         let kills = match &record {
             Record::Machine(machine) => {
-                let own = machine.cgroup.and_then(|cgroup| cgroup.oom_kills);
-                own.or(machine.oom_kills).unwrap_or(0)
+                let counts = machine.cgroups.iter().map(|cgroup| cgroup.oom_kills);
+                counts.chain([machine.oom_kills]).flatten().fold(0, u64::saturating_add)
             }
             _ => 0,
         };

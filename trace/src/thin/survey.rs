@@ -128,6 +128,7 @@ impl Program {
                 *self.post_mortems.entry(error.failure.request.device).or_default() += 1;
             }
             Record::Ended(_, ending) => self.ending = Some(ending.how),
+            Record::Status(_, how) => self.ending = Some(*how),
             Record::Reduced(_) => self.is_reduced = true,
             _ => {}
         }

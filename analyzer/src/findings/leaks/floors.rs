@@ -21,6 +21,8 @@ const LONGEST_PAUSE_NS: u64 = 50_000_000;
 pub struct Series {
     pub pool: Pool,
     pub most: Amount,
+    /// The site is in the user's own code, or in none that has a name.
+    pub is_users: bool,
     site: SiteKey,
     /// For the points at which it moved.
     changes: Vec<Change>,
@@ -75,7 +77,8 @@ pub fn of(sites: &Sites<'_>, points: &[Point]) -> Vec<Vec<Series>> {
     for (index, point) in points.iter().enumerate() {
         for (pool, level, site) in own_levels(sites, point) {
             let of_site = all.entry(site.map(|(file, line)| (file.0, line))).or_default();
-            let new = || Series { pool, most: Amount::ZERO, site, changes: Vec::new() };
+            let is_users = site.is_none() || sites.origin(level.context).is_users;
+            let new = || Series { pool, most: Amount::ZERO, is_users, site, changes: Vec::new() };
             of_site.entry(pool).or_insert_with(new).add(index, level);
         }
     }

@@ -92,7 +92,7 @@ pub fn find(sites: &Sites<'_>, run_ns: u64) -> (Judged, Vec<Leak>, Vec<Recurring
     // A compiler or another tool that the job calls builds up its data and exits. That is no loop.
     let lived_ns = program.last_event_ns.saturating_sub(program.identity.started_ns);
     let has_tensors = program.pools.keys().any(|pool| pool.kind.holds_tensors());
-    if ended_well && !has_tensors && lived_ns < run_ns / 2 {
+    if ended_well && !has_tensors && lived_ns < run_ns / 2 && !sites.ran_users_code() {
         return (Judged::TooShort, Vec::new(), Vec::new());
     }
     let by_step = floors::by_step(sites, points);
@@ -112,6 +112,24 @@ pub fn find(sites: &Sites<'_>, run_ns: u64) -> (Judged, Vec<Leak>, Vec<Recurring
     let recurring =
         recurring.filter(|found| leaks.iter().all(|leak| !leak.has_line(&found.place))).collect();
     (judged, leaks, recurring)
+}
+
+/// For a program that was too short to be judged: whether a line of the user's own was piling up
+/// blocks. A fork child must also have held them to its end, since a worker's batch piles up too.
+pub fn may_have_leaked(sites: &Sites<'_>) -> bool {
+    let points = floors::points(sites, u64::MAX);
+    let has_piled_up = |series: &Series| {
+        let held = if sites.program.identity.is_fork {
+            series.live_before(points.len())
+        } else {
+            series.most
+        };
+        series.is_users
+            && series.pool != Pool::MMAP
+            && held.bytes >= LEAST_SAMPLED_BYTES
+            && held.blocks >= LEAST_SAMPLES
+    };
+    sites.ran_users_code() && floors::of(sites, points).iter().flatten().any(has_piled_up)
 }
 
 /// The pool and the context of the line that gained most in a stretch of time, and how much.

@@ -1,7 +1,7 @@
 //! When will a leak reach the limit?
 
 use memshim_trace::model::Trace;
-use memshim_trace::resident::Machine;
+use memshim_trace::resident::{CgroupId, Machine};
 
 use crate::findings::Leak;
 use crate::findings::gpus::GpuBooks;
@@ -30,13 +30,13 @@ pub struct Outlook {
 }
 
 /// Under the tighter of the two limits.
-pub fn host_room(machine: &Machine) -> Room {
+pub fn host_room(machine: &Machine, cgroup: CgroupId) -> Room {
     let ram = Room {
         limit: Limit::Ram,
         limit_bytes: machine.total_bytes,
         free_bytes: machine.available_bytes,
     };
-    let cgroup = machine.cgroup.and_then(|cgroup| {
+    let cgroup = machine.cgroup(cgroup).and_then(|cgroup| {
         let limit_bytes = cgroup.limit_bytes?;
         Some(Room {
             limit: Limit::Cgroup,
@@ -58,7 +58,13 @@ pub fn outlook(leak: &Leak, trace: &Trace, gpus: &[GpuBooks]) -> Option<Outlook>
                 free_bytes: free.saturating_add(peak.cached.unwrap_or(0)),
             }
         }
-        None => host_room(trace.machine.iter().rfind(|machine| machine.at_ns <= leak.until_ns)?),
+        None => {
+            let machine = trace.machine.iter().rfind(|machine| machine.at_ns <= leak.until_ns)?;
+            let program = trace.programs.iter().rfind(|program| {
+                program.identity.pid == leak.pid && program.identity.started_ns <= leak.until_ns
+            })?;
+            host_room(machine, program.cgroup_at(machine.at_ns))
+        }
     };
     let lines = || {
         std::iter::once(leak)

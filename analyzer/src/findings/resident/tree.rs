@@ -4,10 +4,9 @@ use std::collections::HashMap;
 
 use memshim_trace::context::Label;
 use memshim_trace::model::{Program, Trace};
-use memshim_trace::record::How;
 use memshim_trace::resident::Sample;
 
-use crate::findings::{command_of, processes_of};
+use crate::findings::{Ending, command_of, processes_of};
 
 pub struct Member {
     pub pid: u32,
@@ -16,7 +15,7 @@ pub struct Member {
     /// "rank 1" or "DataLoader worker 3", where it is such.
     pub name: Option<String>,
     pub command: Vec<String>,
-    pub ending: Option<How>,
+    pub ending: Option<Ending>,
     pub started_ns: u64,
     pub ended_ns: u64,
     /// When its private and resident memory together were highest. Failing a full sample, its highest.
@@ -78,7 +77,7 @@ impl Tree {
                     .filter(|_| is_new_rank)
                     .map(|rank| format!("rank {rank}"))),
                 command: command_of(last),
-                ending: last.ending.map(|ending| ending.how),
+                ending: Ending::of(trace, last),
                 started_ns: first.identity.started_ns,
                 ended_ns: super::end_ns(last),
                 highest: fullest

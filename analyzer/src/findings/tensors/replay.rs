@@ -365,7 +365,7 @@ impl<'a> Replay<'a> {
                 self.signal = None;
                 Happening::ScriptEnds
             }
-            Entry::Repeat { .. } => Happening::Other,
+            Entry::Repeat { .. } | Entry::Unknown => Happening::Other,
         })
     }
 }

@@ -21,9 +21,17 @@ pub struct Window {
 pub struct Stay {
     pub pool: Pool,
     pub storage: Storage,
-    /// Places in the order of events. `None` if that lies outside the window.
-    pub born: Option<u64>,
-    pub died: Option<u64>,
+    /// `None` if that lies outside the window.
+    pub born: Option<When>,
+    pub died: Option<When>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct When {
+    /// Its place in the order of events.
+    pub position: u64,
+    /// The end of the interval that it fell in.
+    pub at_ns: u64,
 }
 
 fn positions(subject: &Subject<'_>) -> Range<u64> {
@@ -43,12 +51,14 @@ impl Window {
         let (sites, Range { start, end }) = (&subject.sites, positions(subject));
         let (pools, mut places) = (subject.pools(), HashMap::new());
         let lives = Replay::lives(sites, start..end + 1);
+        let story = &sites.program.story;
+        let when = |position| When { position, at_ns: story.time_of(position).unwrap_or(0) };
         let stays =
             lives.iter().filter(|life| pools.contains(&life.tensor.form.pool)).map(|life| Stay {
                 pool: life.tensor.form.pool,
                 storage: Storage::of(sites, life, &mut places),
-                born: Some(life.tensor.born.position).filter(|at| *at > start),
-                died: life.died.map(|died| died.position).filter(|at| *at <= end),
+                born: Some(life.tensor.born.position).filter(|at| *at > start).map(when),
+                died: life.died.map(|died| died.position).filter(|at| *at <= end).map(when),
             });
         Self {
             is_whole_run: (start, end) == (0, sites.program.story.length()),

@@ -8,9 +8,9 @@ use std::collections::HashMap;
 use memshim_trace::pool::Pool;
 use serde::Serialize;
 
-use crate::findings::Place;
 use crate::findings::stacks::Stack;
-use crate::findings::tensors::window::Window;
+use crate::findings::tensors::window::{When, Window};
+use crate::findings::{Place, signed};
 use crate::render::{tensor_words, words};
 
 /// Each block and event repeats its stack. So stacks are cut, and beyond so many blocks, the
@@ -18,33 +18,37 @@ use crate::render::{tensor_words, words};
 const MOST_FRAMES: usize = 32;
 const MOST_BLOCKS: usize = 20_000;
 
+/// Its numbers are signed. An unsigned one from 2 GiB up would be pickled in nine bytes, which the
+/// web viewer reads as a `BigInt` and then cannot add.
 #[derive(Default, Serialize)]
 struct Snapshot {
     segments: Vec<Segment>,
     device_traces: Vec<Vec<Event>>,
     #[serde(skip)]
-    next_address: u64,
+    next_address: i64,
+    #[serde(skip)]
+    started_unix_s: u64,
 }
 
 #[derive(Serialize)]
 struct Segment {
     device: usize,
-    address: u64,
-    total_size: u64,
-    allocated_size: u64,
-    active_size: u64,
-    requested_size: u64,
-    stream: u64,
+    address: i64,
+    total_size: i64,
+    allocated_size: i64,
+    active_size: i64,
+    requested_size: i64,
+    stream: i64,
     segment_type: &'static str,
-    segment_pool_id: (u64, u64),
+    segment_pool_id: (i64, i64),
     blocks: Vec<Block>,
 }
 
 #[derive(Serialize)]
 struct Block {
-    address: u64,
-    size: u64,
-    requested_size: u64,
+    address: i64,
+    size: i64,
+    requested_size: i64,
     state: &'static str,
     frames: Vec<Frame>,
 }
@@ -52,9 +56,10 @@ struct Block {
 #[derive(Serialize)]
 struct Event {
     action: &'static str,
-    addr: u64,
-    size: u64,
-    stream: u64,
+    addr: i64,
+    size: i64,
+    stream: i64,
+    time_us: i64,
     frames: Vec<Frame>,
     #[serde(skip)]
     position: u64,
@@ -86,7 +91,29 @@ fn frames(place: &Place, leaf: &str) -> Vec<Frame> {
 }
 
 impl Snapshot {
-    fn address(&mut self, pool: Pool, size: u64) -> (usize, u64) {
+    fn add_event(
+        &mut self,
+        action: &'static str,
+        (device, addr): (usize, i64),
+        size: i64,
+        when: When,
+        frames: Vec<Frame>,
+    ) {
+        let time_us =
+            signed(self.started_unix_s.saturating_mul(1_000_000).saturating_add(when.at_ns / 1000));
+        let position = when.position;
+        self.device_traces[device].push(Event {
+            action,
+            addr,
+            size,
+            stream: 0,
+            time_us,
+            frames,
+            position,
+        });
+    }
+
+    fn address(&mut self, pool: Pool, size: i64) -> (usize, i64) {
         let device = usize::from(pool.device.unwrap_or(0));
         self.device_traces.resize_with(self.device_traces.len().max(device + 1), Vec::new);
         let address = self.next_address;
@@ -94,7 +121,7 @@ impl Snapshot {
         (device, address)
     }
 
-    fn keep(&mut self, (device, address): (usize, u64), size: u64, frames: Vec<Frame>) {
+    fn keep(&mut self, (device, address): (usize, i64), size: i64, frames: Vec<Frame>) {
         self.segments.push(Segment {
             device,
             address,
@@ -123,45 +150,43 @@ impl Snapshot {
 }
 
 /// The GPUs' tensors if there are any, and else those of the CPU as device 0.
-pub fn of_tensors(window: &Window) -> anyhow::Result<Vec<u8>> {
+pub fn of_tensors(window: &Window, started_unix_s: u64) -> anyhow::Result<Vec<u8>> {
     let has_gpu = window.tensors.iter().any(|stay| stay.pool.device.is_some());
-    let (mut snapshot, mut lumps) = (Snapshot::default(), HashMap::<_, (u64, &Place)>::new());
+    let mut snapshot = Snapshot { started_unix_s, ..Snapshot::default() };
+    let mut lumps = HashMap::<_, (i64, &Place)>::new();
     for stay in window
         .tensors
         .iter()
         .filter(|stay| stay.pool.device.is_some() == has_gpu && stay.storage.bytes > 0)
     {
-        let (size, place) = (stay.storage.bytes, &stay.storage.place);
+        let (size, place) = (signed(stay.storage.bytes), &stay.storage.place);
         if stay.born.or(stay.died).is_none() && window.tensors.len() > MOST_BLOCKS {
             let (bytes, _) =
                 lumps.entry((stay.pool, std::rc::Rc::as_ptr(place))).or_insert((0, place));
             *bytes = bytes.saturating_add(size);
             continue;
         }
-        let (device, addr) = snapshot.address(stay.pool, size);
+        let at = snapshot.address(stay.pool, size);
         let leaf = format!(
             "{} {}",
             place.operator.as_deref().unwrap_or_default(),
             tensor_words::tensor(&stay.storage)
         );
         let stack = || frames(place, leaf.trim_start());
-        let events =
-            [("alloc", stay.born), ("free_requested", stay.died), ("free_completed", stay.died)];
-        for (action, position) in events.into_iter().filter_map(|(action, at)| Some((action, at?)))
-        {
-            let frames =
-                if action == "alloc" || stay.born.is_none() { stack() } else { Vec::new() };
-            snapshot.device_traces[device].push(Event {
-                action,
-                addr,
-                size,
-                stream: 0,
-                frames,
-                position,
-            });
+        if let Some(born) = stay.born {
+            snapshot.add_event("segment_alloc", at, size, born, Vec::new());
+            snapshot.add_event("alloc", at, size, born, stack());
+        }
+        if let Some(died) = stay.died {
+            for action in ["free_requested", "free_completed"] {
+                // The viewer takes a tensor's stack from its death if it has not seen its birth.
+                let frames = if stay.born.is_none() { stack() } else { Vec::new() };
+                snapshot.add_event(action, at, size, died, frames);
+            }
+            snapshot.add_event("segment_free", at, size, died, Vec::new());
         }
         if stay.died.is_none() {
-            snapshot.keep((device, addr), size, stack());
+            snapshot.keep(at, size, stack());
         }
     }
     for ((pool, _), (size, place)) in lumps {
@@ -172,20 +197,12 @@ pub fn of_tensors(window: &Window) -> anyhow::Result<Vec<u8>> {
 }
 
 /// For a job with no tensors: a block for each stack.
-pub fn of_stacks(stacks: &[Stack]) -> anyhow::Result<Vec<u8>> {
-    let mut snapshot = Snapshot::default();
+pub fn of_stacks(stacks: &[Stack], started_unix_s: u64) -> anyhow::Result<Vec<u8>> {
+    let mut snapshot = Snapshot { started_unix_s, ..Snapshot::default() };
     for stack in stacks.iter().filter(|stack| stack.amount.bytes > 0) {
-        let (size, leaf) = (stack.amount.bytes, super::leaf(stack).unwrap_or_default());
-        let at @ (device, addr) = snapshot.address(stack.pool, size);
-        let event = Event {
-            action: "alloc",
-            addr,
-            size,
-            stream: 0,
-            frames: frames(&stack.place, leaf),
-            position: 0,
-        };
-        snapshot.device_traces[device].push(event);
+        let (size, leaf) = (signed(stack.amount.bytes), super::leaf(stack).unwrap_or_default());
+        let at = snapshot.address(stack.pool, size);
+        snapshot.add_event("alloc", at, size, When::default(), frames(&stack.place, leaf));
         snapshot.keep(at, size, frames(&stack.place, leaf));
     }
     snapshot.finish()

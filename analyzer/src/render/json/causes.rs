@@ -9,8 +9,8 @@ use crate::findings::resident::kill::Kill;
 use crate::findings::resident::limits::Outlook;
 use crate::findings::resident::tree::{Member, Total};
 use crate::findings::{Holder, Place, Recurring, Summary};
-use crate::render::cause_words;
 use crate::render::units::seconds;
+use crate::render::{cause_words, words};
 
 fn whole(bytes: f64) -> u64 {
     bytes.round() as u64
@@ -39,7 +39,7 @@ fn diagnosis(
 }
 
 pub fn diagnoses(summary: &Summary) -> impl Iterator<Item = Value> {
-    let kill = summary.kill.iter().filter(|kill| kill.is_for_memory().unwrap_or(kill.was_full())).map(|kill| {
+    let kill = summary.kill.iter().filter(|kill| kill.is_likely_for_memory()).map(|kill| {
         let head = ("out-of-memory", kill.pid, kill.last_sample.map(|sample| sample.rss_bytes));
         let more = json!({"cause": "killed", "evidence": cause_words::kill(kill), "fatal": true, "seconds": seconds(kill.at_ns)});
         diagnosis(head, cause_words::KILL_ADVICE, kill.growing.as_ref().map(|growing| &growing.place), more)
@@ -114,6 +114,7 @@ pub fn kill(kill: &Kill) -> Value {
     json!({
         "pid": kill.pid,
         "seconds": seconds(kill.at_ns),
+        "signal": kill.signal.map(words::signal),
         "out_of_memory": kill.is_for_memory(),
         "rss_bytes": kill.last_sample.map(|sample| sample.rss_bytes),
         "limit": kill.room.map(|room| cause_words::limit_name(room.limit)),
@@ -131,6 +132,7 @@ pub fn books(books: &Books) -> Value {
         "heap_bytes": books.heap_bytes,
         "heap_free_bytes": books.heap_free_bytes,
         "python_bytes": books.python_bytes,
+        "memshim_bytes": books.memshim_bytes,
         "unexplained_bytes": books.unexplained_bytes,
     })
 }

@@ -8,7 +8,6 @@ use std::path::Path;
 
 pub use compare::{checks, diff};
 use memshim_trace::model::State;
-use memshim_trace::record::How;
 use serde_json::{Value, json};
 
 use super::units::seconds;
@@ -16,8 +15,8 @@ use super::{cause_words, gpu_words, tensor_words, words};
 use crate::findings::gpus::{GpuBooks, Split};
 use crate::findings::resident::tree::{Member, Total};
 use crate::findings::{
-    Cause, Contents, Frame, Leak, OutOfMemory, Outcome, Phase, Place, PoolSummary, Process,
-    Retries, Row, Summary, Warnings, sampling_error,
+    Cause, Contents, Ending, Frame, Leak, OutOfMemory, Outcome, Phase, Place, PoolSummary, Process,
+    Retries, Row, SIGINT, Summary, Warnings, gate, sampling_error,
 };
 
 const SCHEMA: u32 = 1;
@@ -61,6 +60,11 @@ fn join(mut whole: Value, more: Value) -> Value {
             (Value::Array(rows), Value::Array(more)) => rows.extend(more),
             (own, more) if name == "lost_events" => {
                 *own = json!(own.as_u64().zip(more.as_u64()).map(|(a, b)| a.saturating_add(b)));
+            }
+            (own, more) if name == "leak_verdict" => {
+                // A leak anywhere is a leak, and no leak must hold for every trace.
+                let is_worse = more == "leak" || *own == "no-leak";
+                *own = if is_worse { more } else { own.take() };
             }
             (own, more) if own.is_null() || *own == "complete" || own.as_f64() < more.as_f64() => {
                 *own = more
@@ -118,12 +122,21 @@ fn summary(summary: &Summary, top: usize) -> Value {
         "pools": pools().map(|(pid, summary)| pool(pid, summary)).collect::<Vec<_>>(),
         "peak": rows(|pool| &pool.peak),
         "live": rows(|pool| &pool.live),
+        "leak_verdict": leak_verdict(summary),
         "leaks": summary.leaks.iter().take(top).map(leak).collect::<Vec<_>>(),
         "diagnoses": summary.out_of_memory.iter().flat_map(|error| diagnoses(error, top)).chain(causes::diagnoses(summary)).collect::<Vec<_>>(),
         "recurring": summary.recurring.iter().take(top).map(causes::recurring).collect::<Vec<_>>(),
         "kill": summary.kill.as_ref().map(causes::kill),
         "retries": summary.retries.iter().take(top).map(retries).collect::<Vec<_>>(),
     })
+}
+
+fn leak_verdict(summary: &Summary) -> &'static str {
+    match gate::no_leaks(summary).0 {
+        gate::Outcome::Failed => "leak",
+        gate::Outcome::Passed => "no-leak",
+        gate::Outcome::Unknown(_) => "unknown",
+    }
 }
 
 pub fn gpus(gpus: &[GpuBooks], warnings: &Warnings) -> String {
@@ -182,7 +195,7 @@ fn diagnoses(error: &OutOfMemory, top: usize) -> Vec<Value> {
     let alive = |row: &Row| {
         with_place(json!({"bytes": row.amount.bytes, "blocks": row.amount.blocks}), &row.place)
     };
-    let mut full = diagnosis("out-of-memory", Some(error.asked_bytes));
+    let mut full = diagnosis("out-of-memory", error.asked_bytes);
     for (name, value) in [
         ("cause", json!(gpu_words::cause_name(&error.cause))),
         ("evidence", json!(gpu_words::cause(error).1)),
@@ -190,6 +203,7 @@ fn diagnoses(error: &OutOfMemory, top: usize) -> Vec<Value> {
             "fatal",
             json!((error.outcome != Outcome::Open).then_some(error.outcome == Outcome::Fatal)),
         ),
+        ("segment_bytes", json!(error.segment_bytes)),
         ("count", json!(error.count)),
         ("seconds", json!(seconds(error.split.at_ns))),
         ("step", json!(error.step)),
@@ -218,10 +232,12 @@ fn retries(retries: &Retries) -> Value {
 }
 
 fn process(process: &Process) -> Value {
-    let (ended, exit_code) = match process.ending {
-        Some(How::Exit(code)) => (Some("exited"), Some(code)),
-        Some(How::Vanished) => (Some("killed"), None),
-        Some(How::Exec) | None => (None, None),
+    let (ended, exit_code, signal) = match process.ending {
+        Some(Ending::Exited(code)) => (Some("exited"), Some(code), None),
+        Some(Ending::Interrupted) => (Some("interrupted"), None, Some(SIGINT)),
+        Some(Ending::Killed(signal)) => (Some("killed"), None, signal),
+        Some(Ending::Unknown) => (Some("unknown"), None, None),
+        None => (None, None, None),
     };
     json!({
         "pid": process.pid,
@@ -231,6 +247,7 @@ fn process(process: &Process) -> Value {
         "resident": process.books.as_ref().map(causes::books),
         "ended": ended,
         "exit_code": exit_code,
+        "signal": signal.map(words::signal),
     })
 }
 

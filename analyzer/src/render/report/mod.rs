@@ -30,9 +30,13 @@ struct Card {
 fn title(dossier: &Dossier<'_>) -> String {
     let headline = cause_words::headline(dossier.summary);
     let pool = dossier.main.and_then(|main| main.telling_pools().first().copied());
-    match pool.filter(|_| headline == words::no_leak(dossier.main).0) {
+    match pool.filter(|_| headline == words::no_leak(dossier.main, &dossier.summary.warnings).0) {
         Some(pool) => {
-            let more = if headline == "Too short" { " to find leaks" } else { "" };
+            let more = match headline.as_str() {
+                "Too short" => " to find leaks",
+                "Unknown" => " whether it leaks",
+                _ => "",
+            };
             format!(
                 "{headline}{more}. The peak of {} is {}{}",
                 pool.pool,

@@ -93,8 +93,10 @@ impl Charts {
         self.add("peak.svg", |subject| peak::draw(main, subject, rows))?;
         self.add("leaks.svg", |subject| leaks::draw(summary, main, subject))?;
         self.gpus(&summary.gpus)?;
-        if let Some(error) = summary.out_of_memory.first() {
-            self.add("segments.svg", |subject| segments::draw(error, subject))?;
+        if let Some(error) = summary.out_of_memory.first()
+            && let Some(asked_bytes) = error.asked_bytes
+        {
+            self.add("segments.svg", |subject| segments::draw(error, asked_bytes, subject))?;
         }
         self.alive(main.telling_pools().iter().find_map(|pool| pool.peak_tensors.as_ref()), rows)
     }

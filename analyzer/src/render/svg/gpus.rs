@@ -14,10 +14,11 @@ use crate::render::words::about;
 const PANEL_HEIGHT: u32 = 240;
 
 /// For the parts in their order, then for what is free.
-const COLOURS: [RGBColor; 8] = [
+const COLOURS: [RGBColor; 9] = [
     SITE_COLOURS[1],
     SITE_COLOURS[5],
     SITE_COLOURS[4],
+    RGBColor(0xf0, 0xe4, 0x42),
     SITE_COLOURS[2],
     SITE_COLOURS[3],
     SITE_COLOURS[0],

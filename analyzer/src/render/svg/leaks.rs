@@ -14,7 +14,8 @@ const MOST_PANELS: usize = 6;
 pub fn draw(summary: &Summary, main: &Process, subject: &str) -> Drawn<String> {
     let Some(worst) = summary.leaks.first() else {
         // Show what did not grow.
-        let ((heading, grounds), pools) = (words::no_leak(Some(main)), main.telling_pools());
+        let ((heading, grounds), pools) =
+            (words::no_leak(Some(main), &summary.warnings), main.telling_pools());
         let heights = vec![timeline::PANEL_HEIGHT; pools.len()];
         return document((&format!("{heading}: {grounds}"), subject), &heights, |index, area| {
             timeline::panel(area, summary, main, pools[index])

@@ -13,15 +13,15 @@ use crate::render::{gpu_words, words};
 const ROW_HEIGHT: u32 = 17;
 const AROUND_ROWS: u32 = 86 + LEGEND_HEIGHT;
 
-pub fn draw(error: &OutOfMemory, subject: &str) -> Drawn<String> {
+pub fn draw(error: &OutOfMemory, asked_bytes: u64, subject: &str) -> Drawn<String> {
     let title = format!("{}. Cause: {}", gpu_words::request(error), gpu_words::cause(error).0);
     let rows = error.segments.len() + 1;
     document((&title, subject), &[AROUND_ROWS + ROW_HEIGHT * rows as u32], |_, area| {
-        panel(area, error, rows)
+        panel(area, error, asked_bytes, rows)
     })
 }
 
-fn panel(area: &Area<'_>, error: &OutOfMemory, rows: usize) -> Drawn {
+fn panel(area: &Area<'_>, error: &OutOfMemory, asked_bytes: u64, rows: usize) -> Drawn {
     let mut caption = match error.segments.len() as u64 {
         shown if shown == error.segment_count => counted(shown, "segment"),
         shown => format!("The {shown} of {} segments with most room", count(error.segment_count)),
@@ -33,9 +33,9 @@ fn panel(area: &Area<'_>, error: &OutOfMemory, rows: usize) -> Drawn {
 
     let (bars, keys) = area.split_vertically(area.dim_in_pixel().1 - LEGEND_HEIGHT);
     let largest =
-        error.segments.iter().map(|segment| segment.size).max().unwrap_or(error.asked_bytes) as f64;
+        error.segments.iter().map(|segment| segment.size).max().unwrap_or(asked_bytes) as f64;
     // A request that dwarfs every segment runs off the edge, so that they can still be seen.
-    let most = (error.asked_bytes as f64).clamp(largest, 4.0 * largest);
+    let most = (asked_bytes as f64).clamp(largest, 4.0 * largest);
     let (mut chart, unit) = bar_axes(&bars, 190, "place in the segment", most, rows)?;
     let bar = |row: usize, offset: u64, bytes: u64, colour: RGBColor| {
         let (y, from) = ((rows - row) as f64 - 0.5, offset as f64);
@@ -45,9 +45,9 @@ fn panel(area: &Area<'_>, error: &OutOfMemory, rows: usize) -> Drawn {
         )
     };
 
-    chart.draw_series([bar(0, 0, error.asked_bytes, INK)])?;
-    let cut = if error.asked_bytes as f64 > most { " (cut off)" } else { "" };
-    let mut labels = vec![format!("asked for: {}{cut}", size(error.asked_bytes))];
+    chart.draw_series([bar(0, 0, asked_bytes, INK)])?;
+    let cut = if asked_bytes as f64 > most { " (cut off)" } else { "" };
+    let mut labels = vec![format!("asked for: {}{cut}", size(asked_bytes))];
     for (segment, row) in error.segments.iter().zip(1..) {
         let colour = |site: Option<usize>| {
             site.map_or(NEUTRAL, |site| colour_of(&error.alive.rows[site].place))

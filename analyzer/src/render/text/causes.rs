@@ -2,8 +2,8 @@
 
 use super::page::{BAD, DOUBTFUL, FAINT, Page};
 use super::verdict::{held_by, made_at};
-use crate::findings::Summary;
 use crate::findings::resident::copies::Source;
+use crate::findings::{Ending, Summary};
 use crate::render::cause_words;
 use crate::render::units::{duration, seconds, size};
 use crate::render::words;
@@ -15,6 +15,15 @@ fn headline(page: &mut Page, heading: &str, text: &str) {
 }
 
 pub fn kill(page: &mut Page, summary: &Summary) {
+    if summary.ending == Some(Ending::Unknown) {
+        page.gap();
+        page.paragraph(
+            DOUBTFUL,
+            "NOTE",
+            "The job did not say how it ended: by a signal, or by an exit that libc did not see. \
+             `memanalyze run` would know.",
+        );
+    }
     let Some(kill) = &summary.kill else { return };
     headline(page, "KILLED", &cause_words::kill(kill));
     if let Some(sample) = cause_words::last_sample(kill) {

@@ -85,10 +85,12 @@ fn site(site: &Change<'_>) -> [String; 5] {
 }
 
 fn leaks(page: &mut Page, diff: &Diff<'_>, rows: usize) {
-    let is_judged = diff.processes[1].judged != Judged::TooShort;
+    let is_judged = diff.processes[1].judged != Judged::TooShort
+        && diff.summaries[1].warnings.hiding_place().is_none();
     page.gap();
     if diff.leaks.is_empty() {
-        let (heading, grounds) = words::no_leak(Some(diff.processes[1]));
+        let (heading, grounds) =
+            words::no_leak(Some(diff.processes[1]), &diff.summaries[1].warnings);
         page.paragraph(
             if is_judged { GOOD } else { DOUBTFUL },
             &heading.to_uppercase(),

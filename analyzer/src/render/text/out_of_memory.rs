@@ -60,10 +60,20 @@ fn in_full(page: &mut Page, error: &OutOfMemory, summary: &Summary, rows: usize)
             format!("{} of {} free", size(free), size(used.saturating_add(free)))
         }),
     );
+    if let Some(bytes) = error.segment_bytes {
+        page.paragraph(FAINT, "  needed  ", &format!("a new segment of {}", size(bytes)));
+    }
+    gpu.extend(
+        (split.private_pools > 0)
+            .then(|| format!("{} free in private pools", size(split.private_pools))),
+    );
     page.paragraph(FAINT, "  the GPU ", &gpu.join(", "));
     page.paragraph(FAINT, "  why     ", &evidence);
     page.paragraph(FAINT, "  try     ", gpu_words::advice(error));
 
+    if error.alive.rows.is_empty() {
+        return;
+    }
     let title = format!("{}: {}", error.pool, size(error.alive.total.bytes));
     page.gap();
     page.paragraph(STRONG, "ALIVE AT THE ERROR", &title);
@@ -84,8 +94,8 @@ pub fn retries(page: &mut Page, summary: &Summary, rows: usize) {
     page.paragraph(
         DOUBTFUL,
         "RETRIES",
-        "The GPU refused these requests at first, and served them once cached memory was given \
-         back. That is no error, but it is slow, and the GPU is nearly full.",
+        "The GPU refused these requests, and the job got by without an error: cached memory was \
+         given back, or an operator took a smaller workspace. That is slow, and the GPU is nearly full.",
     );
     for retries in summary.retries.iter().take(rows) {
         let what = format!(

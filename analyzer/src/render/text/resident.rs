@@ -25,10 +25,11 @@ pub fn books(page: &mut Page, books: &Books) {
         _ => ("libraries' data, stacks, the rest", ""),
     };
     let parts = [
-        ("files and shared memory", "", Some(books.file_bytes)),
+        ("files and shared memory", "", books.file_bytes),
         ("heap in use", "~", Some(books.heap_bytes)),
         ("heap, free but not given back", "~", books.heap_free_bytes),
         ("Python's small objects", "~", Some(books.python_bytes).filter(|bytes| *bytes > 0)),
+        ("memshim's own tables and ring", "~", books.memshim_bytes),
         (rest, &format!("~{sign}"), Some(books.unexplained_bytes.unsigned_abs())),
     ];
     for (name, mark, bytes) in

@@ -14,8 +14,9 @@ pub fn verdict(page: &mut Page, summary: &Summary, rows: usize) {
     if summary.leaks.is_empty() {
         let main = summary.main_process();
         let is_sure = main.is_some_and(|main| main.judged != Judged::TooShort)
-            && summary.warnings.lost_events == 0;
-        let (heading, grounds) = words::no_leak(main);
+            && summary.warnings.lost_events == 0
+            && summary.warnings.hiding_place().is_none();
+        let (heading, grounds) = words::no_leak(main, &summary.warnings);
         page.gap();
         page.paragraph(if is_sure { GOOD } else { DOUBTFUL }, &heading.to_uppercase(), &grounds);
     }

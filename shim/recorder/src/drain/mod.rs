@@ -84,9 +84,14 @@ impl Drain {
 
     /// Passes on the fold's wish for a look at Python's objects.
     pub fn ask_for_holders(&mut self) {
-        if let Some(wish) = self.fold.take_wish() {
+        if let Some(wish) = self.fold.take_wish().filter(|_| self.file.identity.scans_holders) {
             self.file.wish(wish);
         }
+    }
+
+    /// The children that the program has waited for since the last call, by pid.
+    pub fn take_ended_children(&mut self) -> Vec<(u32, How)> {
+        self.fold.take_ended_children()
     }
 
     /// Folds the events in `harvest` up to `horizon`. If the program had ended before the copy
@@ -140,11 +145,12 @@ impl Drain {
     }
 }
 
-/// How the program of `file` has ended, if it has. `all` is the rings of the run.
+/// How the program of `file` has ended, if it has. `all` is the rings of the run. `now_ns` is the
+/// time, if a recorder has been watching the program until now.
 pub fn ending<'a>(
     file: &RingFile,
     mut all: impl Iterator<Item = &'a RingFile>,
-    rate: Rate,
+    (rate, now_ns): (Rate, Option<u64>),
     is_alive: impl FnOnce() -> bool,
 ) -> Option<Ending> {
     if let Some(exit) = file.exit() {
@@ -162,5 +168,5 @@ pub fn ending<'a>(
     }
     // Asked last, and the exit again after it: the program may have exited a moment ago.
     let vanished = !is_alive() && file.exit().is_none();
-    vanished.then_some(Ending { at_ns: None, how: How::Vanished, peak_rss_bytes: None })
+    vanished.then_some(Ending { at_ns: now_ns, how: How::Vanished, peak_rss_bytes: None })
 }

@@ -3,6 +3,7 @@
 //! The quick figures are read in the recorder's own round. What takes a walk through the page
 //! tables is done on a thread, so that the rings are drained meanwhile.
 
+mod cgroups;
 mod copied;
 mod machine;
 
@@ -11,8 +12,10 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 
 use copied::Probes;
+use machine::MachineSampler;
+use memshim_trace::event::BlindSpot;
 use memshim_trace::record::{ProgramId, Record};
-use memshim_trace::resident::{Copied, Machine, Resident, Sample};
+use memshim_trace::resident::{Copied, Overhead, Resident, Sample};
 use memshim_trace::ring::clock::{Clock, Rate};
 
 use crate::drain::Drain;
@@ -33,8 +36,7 @@ pub struct Samplers {
     probes: HashMap<ProgramId, (u64, Arc<Probes>)>,
     walker: Option<(Sender<Walk>, Receiver<Walked>)>,
     walked_ns: u64,
-    cgroup: Option<machine::Folders>,
-    machine: Option<Machine>,
+    machine: MachineSampler,
     machine_due_ns: u64,
 }
 
@@ -46,6 +48,7 @@ struct Watched {
     walk_due_ns: u64,
     age_ns: u64,
     scanned_at_bytes: u64,
+    lacks_detail: bool,
 }
 
 struct Walk {
@@ -53,6 +56,7 @@ struct Walk {
     process: ProcessKey,
     /// The parent's blocks, and the private bytes from which they are worth a scan.
     scan: Option<(Arc<Probes>, u64)>,
+    overhead: Overhead,
 }
 
 struct Walked {
@@ -72,6 +76,30 @@ fn quick_period_ns(age_ns: u64) -> u64 {
     (age_ns / 200).clamp(20 * MS, 1000 * MS)
 }
 
+impl Watched {
+    fn sample_quickly(&mut self, drain: &Drain, at_ns: u64, records: &mut Vec<Record>) {
+        let Some((rss_bytes, anonymous)) = process::resident_bytes(drain.file.identity.key.pid)
+        else {
+            return;
+        };
+        if anonymous.is_none() && !std::mem::replace(&mut self.lacks_detail, true) {
+            records.push(Record::Blind(drain.id, BlindSpot::NoResidentDetail));
+        }
+        if differs(self.last.rss_bytes, rss_bytes) {
+            let (anonymous_bytes, overhead) =
+                (anonymous.unwrap_or(rss_bytes), drain.file.overhead());
+            self.last = Sample {
+                at_ns,
+                rss_bytes,
+                anonymous_bytes,
+                shares: None,
+                overhead: Some(overhead),
+            };
+            records.push(Record::Resident(drain.id, Resident::Sample(self.last)));
+        }
+    }
+}
+
 impl Samplers {
     pub fn new(clock: Clock) -> Self {
         Self {
@@ -80,8 +108,7 @@ impl Samplers {
             probes: HashMap::new(),
             walker: None,
             walked_ns: 0,
-            cgroup: machine::Folders::find(),
-            machine: None,
+            machine: MachineSampler::new(),
             machine_due_ns: 0,
         }
     }
@@ -95,17 +122,13 @@ impl Samplers {
         records: &mut Vec<Record>,
     ) {
         let now_ns = rate.ns(self.clock.stamp());
-        if has_ended || now_ns >= self.machine_due_ns {
+        let has_started = drains.clone().any(|drain| !self.watched.contains_key(&drain.id));
+        if has_ended || has_started || now_ns >= self.machine_due_ns {
             self.machine_due_ns = now_ns + quick_period_ns(now_ns).max(200 * MS);
-            let machine = machine::sample(now_ns, self.cgroup.as_ref());
-            let news = machine.filter(|now| {
-                has_ended || self.machine.is_none_or(|before| machine::differs(&before, now))
-            });
-            self.machine = news.or(self.machine);
-            records.extend(news.map(Record::Machine));
+            self.machine.sample(drains.clone(), now_ns, has_ended, records);
         }
         // A fork or an exit changes every other process's share of the pages.
-        if has_ended || drains.clone().any(|drain| !self.watched.contains_key(&drain.id)) {
+        if has_ended || has_started {
             let idle = self.watched.values_mut().filter(|watched| watched.walk_due_ns != u64::MAX);
             idle.for_each(|watched| {
                 watched.walk_due_ns = watched.walk_due_ns.min(now_ns + 50 * MS)
@@ -121,12 +144,7 @@ impl Samplers {
             let watched = self.watched.entry(drain.id).or_default();
             if now_ns >= watched.quick_due_ns {
                 watched.quick_due_ns = now_ns + quick_period_ns(age_ns);
-                let sample = process::quick_sample(identity.key.pid)
-                    .filter(|now| differs(watched.last.rss_bytes, now.rss_bytes));
-                if let Some(sample) = sample {
-                    watched.last = Sample { at_ns: now_ns, ..sample };
-                    records.push(Record::Resident(drain.id, Resident::Sample(watched.last)));
-                }
+                watched.sample_quickly(drain, now_ns, records);
             }
             // Most children that are younger are about to call exec.
             if now_ns < watched.walk_due_ns
@@ -148,7 +166,12 @@ impl Samplers {
                 (probes.clone(), from_bytes)
             });
             let (walks, _) = self.walker.get_or_insert_with(|| spawn(self.clock));
-            _ = walks.send(Walk { program: drain.id, process: identity.key, scan });
+            _ = walks.send(Walk {
+                program: drain.id,
+                process: identity.key,
+                scan,
+                overhead: drain.file.overhead(),
+            });
         }
     }
 
@@ -180,9 +203,10 @@ fn cpu_ns() -> Option<u64> {
 fn spawn(clock: Clock) -> (Sender<Walk>, Receiver<Walked>) {
     let ((ask, walks), (answer, walked)) = (mpsc::channel::<Walk>(), mpsc::channel());
     _ = std::thread::Builder::new().spawn(move || {
-        for Walk { program, process, scan } in walks {
+        for Walk { program, process, scan, overhead } in walks {
             let (began, stamp) = (cpu_ns(), clock.stamp());
-            let sample = process::full_sample(process.pid);
+            let sample = process::full_sample(process.pid)
+                .map(|sample| Sample { overhead: Some(overhead), ..sample });
             let dirty_bytes =
                 sample.and_then(|sample| sample.shares).map_or(0, |shares| shares.dirty_bytes);
             let copied = scan

@@ -1,10 +1,12 @@
 //! The page that every process of a run shares with the recorder.
 
 use std::io;
+use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
+use memshim_trace::record::How;
 use memshim_trace::ring::clock::{Clock, Rate};
 use memshim_trace::ring::mapping::Mapping;
 use rustix::thread::futex;
@@ -21,6 +23,8 @@ pub struct Manifest {
     pub root: ProcessKey,
     /// Of the trace.
     pub limit_bytes: u64,
+    /// `MEMSHIM_NVML`.
+    pub uses_nvml: bool,
 }
 
 /// Why a recorder gave up.
@@ -33,6 +37,10 @@ pub enum Failure {
     Changed,
     /// What cannot be thinned has reached the size limit.
     Limit,
+    /// The recorder could not get memory for its own tables.
+    OutOfMemory,
+    /// A bug of ours. [`Control::panic_message`] says where.
+    Panic,
 }
 
 impl From<io::Error> for Failure {
@@ -52,8 +60,11 @@ enum Field {
     Untraced,
     Over,
     Reported,
+    RootStatus,
 }
 
+/// The words that hold the message of a panic.
+const MESSAGE: Range<usize> = 24..WORDS;
 const WORDS: usize = 64;
 
 pub struct Control {
@@ -121,14 +132,48 @@ impl Control {
 
     /// Why the recorder gave up, if it did.
     pub fn failure(&self) -> Option<Failure> {
-        let word = Some(self.field(Field::Failure).load(Relaxed)).filter(|word| *word != 0)?;
+        let word = Some(self.field(Field::Failure).load(Acquire)).filter(|word| *word != 0)?;
         postcard::from_bytes(&word.to_le_bytes()[1..]).ok()
     }
 
-    pub(crate) fn fail(&self, failure: Failure) {
+    /// Only the first failure is kept, since it is the cause of any others.
+    pub fn fail(&self, failure: Failure) {
         let mut word = [1; 8];
         _ = postcard::to_slice(&failure, &mut word[1..]);
-        self.field(Field::Failure).store(u64::from_le_bytes(word), Relaxed);
+        // Release pairs with `failure`, so that whoever sees a panic sees its message.
+        let word = u64::from_le_bytes(word);
+        _ = self.field(Field::Failure).compare_exchange(0, word, Release, Relaxed);
+    }
+
+    /// Keeps the start of `message` for the job to print, since the recorder has no stderr.
+    pub(crate) fn fail_by_panic(&self, message: &str) {
+        if self.failure().is_some() {
+            return;
+        }
+        for (word, bytes) in self.mapping.words()[MESSAGE].iter().zip(message.as_bytes().chunks(8))
+        {
+            let mut padded = [0; 8];
+            padded[..bytes.len()].copy_from_slice(bytes);
+            word.store(u64::from_le_bytes(padded), Relaxed);
+        }
+        self.fail(Failure::Panic);
+    }
+
+    /// The message, padded with zeros. It is not a `String`, because the job must not allocate.
+    pub fn panic_message(&self) -> [u8; 8 * (MESSAGE.end - MESSAGE.start)] {
+        let words = &self.mapping.words()[MESSAGE];
+        std::array::from_fn(|at| words[at / 8].load(Relaxed).to_le_bytes()[at % 8])
+    }
+
+    /// Tells the recorder the root's wait status. Only the root's parent knows it.
+    pub fn set_root_status(&self, status: i32) {
+        self.field(Field::RootStatus).store(1 << 32 | u64::from(status as u32), Relaxed);
+        self.wake_recorder();
+    }
+
+    pub(crate) fn root_status(&self) -> Option<How> {
+        let word = Some(self.field(Field::RootStatus).load(Relaxed)).filter(|word| *word != 0)?;
+        How::from_wait_status(word as i32)
     }
 
     /// True once in a run, so that one process says what became of the recorder.

@@ -7,7 +7,7 @@ use std::time::SystemTime;
 
 use memshim_trace::holder::Reach;
 use memshim_trace::pool::PoolKind;
-use memshim_trace::resident::{Sample, Shares};
+use memshim_trace::resident::{Overhead, Sample, Shares};
 use memshim_trace::ring::mapping::Mapping;
 use memshim_trace::ring::{Geometry, Ring};
 use serde::{Deserialize, Serialize};
@@ -28,6 +28,8 @@ pub struct Identity {
     pub arguments: Vec<Vec<u8>>,
     pub is_fork: bool,
     pub rank: Option<u32>,
+    /// `MEMSHIM_HOLDERS`.
+    pub scans_holders: bool,
 }
 
 /// What a program says as it exits.
@@ -47,6 +49,11 @@ const EXIT: usize = 0;
 const EXIT_STAMP: usize = 1;
 const PEAK_RSS: usize = 2;
 const RETIRED: usize = 3;
+/// The bytes of the shim's own tables.
+const TABLE_BYTES: usize = 4;
+/// How many calls to the CUDA driver are under way, and the stamp at which the latest ended.
+const DRIVER_CALLS: usize = 5;
+const DRIVER_CALL_ENDED: usize = 6;
 /// Five figures.
 const EXIT_SAMPLE: usize = 8;
 /// The nanoseconds that a look may take, doubled, plus one for a far one. 0 if none is wanted.
@@ -135,13 +142,39 @@ impl RingFile {
             stamp: self.header(EXIT_STAMP).load(Relaxed),
             peak_rss_bytes: Some(self.header(PEAK_RSS).load(Relaxed)).filter(|bytes| *bytes > 0),
             sample: (rss_bytes > 0).then_some(Sample {
-                at_ns: 0,
                 rss_bytes,
                 anonymous_bytes,
                 shares,
+                ..Sample::default()
             }),
             leaves_children: word & LEAVES_CHILDREN != 0,
         })
+    }
+
+    pub fn set_table_bytes(&self, bytes: u64) {
+        self.header(TABLE_BYTES).store(bytes, Relaxed);
+    }
+
+    pub(crate) fn overhead(&self) -> Overhead {
+        let table_bytes = self.header(TABLE_BYTES).load(Relaxed);
+        Overhead { table_bytes, ring_bytes: self.ring().touched_bytes() }
+    }
+
+    /// From now until [`Self::end_driver_call`], the driver's books may differ from our events.
+    pub fn begin_driver_call(&self) {
+        self.header(DRIVER_CALLS).fetch_add(1, Release);
+    }
+
+    pub fn end_driver_call(&self, stamp: u64) {
+        self.header(DRIVER_CALL_ENDED).fetch_max(stamp, Relaxed);
+        // Release pairs with the load below: whoever sees no open call sees when it ended.
+        self.header(DRIVER_CALLS).fetch_sub(1, Release);
+    }
+
+    /// The stamp since which no call to the driver has been under way. `None` if one is now.
+    pub(crate) fn driver_idle_since(&self) -> Option<u64> {
+        (self.header(DRIVER_CALLS).load(Acquire) == 0)
+            .then(|| self.header(DRIVER_CALL_ENDED).load(Relaxed))
     }
 
     /// Asks the job to look for holders at its next safe point.

@@ -5,18 +5,21 @@
 use std::ffi::{CStr, c_char, c_int};
 use std::sync::OnceLock;
 
+use elf::endian::NativeEndian;
+use elf::file::Class;
+use elf::note::{Note, NoteIterator};
 use framehop::{ExplicitModuleSectionInfo, Module, Unwinder as _};
 use libc::{Elf64_Ehdr, Elf64_Phdr};
 use memshim_trace::context::{MAX_NAME_BYTES, NameId};
 
 use super::Unwinder;
 use crate::context;
+use crate::image::Image;
 use crate::peek::read;
 use crate::recording::Pen;
 use crate::symbols;
 
 const MOST_LIBRARIES: usize = 1024;
-const GNU_BUILD_ID: u32 = 3;
 /// `DW_EH_PE_pcrel | DW_EH_PE_sdata4`, as linkers write the pointer to `.eh_frame`.
 const RELATIVE_I32: u8 = 0x1b;
 
@@ -80,131 +83,94 @@ impl Libraries {
         self.0
             .extract_if(.., is_gone)
             .for_each(|(old, _)| unwinder.remove_module(old.start as u64));
-        self.0
-            .try_reserve_exact(MOST_LIBRARIES.checked_sub(self.0.len()).filter(|room| *room > 0)?)
-            .ok()?;
+        if self.0.len() >= MOST_LIBRARIES {
+            return None;
+        }
 
         // SAFETY: the library is loaded, and the loader has just described it.
-        let image = unsafe { Image::of(found) }?;
+        let image = unsafe { image_of(found) }?;
         let mut buffer = [0; MAX_NAME_BYTES];
-        let path = context::name(pen, image.path(&mut buffer))?;
+        let path = context::name(pen, absolute_path(image, &mut buffer))?;
         let library =
-            Library { base: image.base, path, build_id: context::name(pen, image.build_id())? };
+            Library { base: image.base, path, build_id: context::name(pen, build_id(image))? };
+        crate::allocator::push(&mut self.0, (found, library), MOST_LIBRARIES)?;
         let (range, tables) =
-            (found.start as u64..found.end as u64, image.tables(found.eh_frame_header));
+            (found.start as u64..found.end as u64, unwinding_tables(image, found.eh_frame_header));
         unwinder.add_module(Module::new(
             String::new(),
             range,
             image.base as u64,
             tables.unwrap_or_default(),
         ));
-        self.0.push((found, library));
         Some(library)
     }
 }
 
-/// A loaded library. What it lends is used only while a frame of the calling thread is in it.
-struct Image {
-    base: usize,
-    name: &'static CStr,
-    headers: &'static [Elf64_Phdr],
+/// # Safety
+/// `found` describes a library that is loaded. What the image lends is used only while a frame of
+/// the calling thread is in that library.
+unsafe fn image_of(found: Found) -> Option<Image<'static>> {
+    // SAFETY: a link map begins with the base and the name. The kernel says where the program's
+    // headers are. A library's are in its first page, if that begins as a file does.
+    unsafe {
+        let (base, path) =
+            (read(found.link_map, 0), CStr::from_ptr(read::<*const c_char>(found.link_map, 8)));
+        let (headers, count) = if path.is_empty() {
+            (libc::getauxval(libc::AT_PHDR) as usize, libc::getauxval(libc::AT_PHNUM) as usize)
+        } else {
+            if !crate::peek::is_readable(found.start) {
+                return None;
+            }
+            let file = read::<Elf64_Ehdr>(found.start, 0);
+            let (offset, count) = (file.e_phoff as usize, usize::from(file.e_phnum));
+            let is_whole = file.e_ident.starts_with(b"\x7fELF")
+                && offset.saturating_add(count * size_of::<Elf64_Phdr>())
+                    <= crate::peek::PAGE_BYTES;
+            (found.start + offset, if is_whole { count } else { 0 })
+        };
+        Some(Image { base, path, headers: std::slice::from_raw_parts(headers as *const _, count) })
+    }
 }
 
-impl Image {
-    /// # Safety
-    /// `found` describes a library that is loaded.
-    unsafe fn of(found: Found) -> Option<Self> {
-        // SAFETY: a link map begins with the base and the name. The kernel says where the
-        // program's headers are. A library's are in its first page, if that begins as a file does.
-        unsafe {
-            let (base, name) =
-                (read(found.link_map, 0), CStr::from_ptr(read::<*const c_char>(found.link_map, 8)));
-            let (headers, count) = if name.is_empty() {
-                (libc::getauxval(libc::AT_PHDR) as usize, libc::getauxval(libc::AT_PHNUM) as usize)
-            } else {
-                crate::peek::is_readable(found.start).then_some(())?;
-                let file = read::<Elf64_Ehdr>(found.start, 0);
-                let (offset, count) = (file.e_phoff as usize, usize::from(file.e_phnum));
-                let is_whole = file.e_ident.starts_with(b"\x7fELF")
-                    && offset.saturating_add(count * size_of::<Elf64_Phdr>())
-                        <= crate::peek::PAGE_BYTES;
-                (found.start + offset, if is_whole { count } else { 0 })
-            };
-            Some(Self {
-                base,
-                name,
-                headers: std::slice::from_raw_parts(headers as *const _, count),
-            })
-        }
-    }
+fn absolute_path<'a>(image: Image<'a>, buffer: &'a mut [u8; MAX_NAME_BYTES]) -> &'a [u8] {
+    let name = image.path.to_bytes();
+    let link = match name {
+        [] => c"/proc/self/exe",
+        [b'/', ..] => return name,
+        _ => c"/proc/self/cwd",
+    };
+    let length = rustix::fs::readlinkat_raw(rustix::fs::CWD, link, &mut buffer[..]).unwrap_or(0);
+    let rest = name.first().map(|_| &b'/').into_iter().chain(name);
+    let added = buffer.iter_mut().skip(length).zip(rest).map(|(to, from)| *to = *from).count();
+    buffer.get(..length + added).unwrap_or(name)
+}
 
-    fn path<'a>(&self, buffer: &'a mut [u8; MAX_NAME_BYTES]) -> &'a [u8] {
-        let name = self.name.to_bytes();
-        let link = match name {
-            [] => c"/proc/self/exe",
-            [b'/', ..] => return name,
-            _ => c"/proc/self/cwd",
-        };
-        let length =
-            rustix::fs::readlinkat_raw(rustix::fs::CWD, link, &mut buffer[..]).unwrap_or(0);
-        let rest = name.first().map(|_| &b'/').into_iter().chain(name);
-        let added = buffer.iter_mut().skip(length).zip(rest).map(|(to, from)| *to = *from).count();
-        buffer.get(..length + added).unwrap_or(name)
-    }
+/// Empty if the library has none.
+fn build_id(image: Image<'_>) -> &[u8] {
+    let in_segment = |header: &Elf64_Phdr| {
+        let bytes = image.bytes_from(header.p_vaddr)?.get(..header.p_filesz as usize)?;
+        let mut notes =
+            NoteIterator::new(NativeEndian, Class::ELF64, header.p_align as usize, bytes);
+        notes.find_map(|note| if let Note::GnuBuildId(id) = note { Some(id.0) } else { None })
+    };
+    let segments = image.headers.iter().filter(|header| header.p_type == libc::PT_NOTE);
+    segments.filter_map(in_segment).next().unwrap_or_default()
+}
 
-    /// From an address of the file to the end of its segment.
-    fn bytes_from(&self, start: u64) -> Option<&'static [u8]> {
-        let is_readable = |header: &&Elf64_Phdr| {
-            header.p_type == libc::PT_LOAD && header.p_flags & libc::PF_R != 0
-        };
-        let mut segments =
-            self.headers.iter().filter(is_readable).map(|at| at.p_vaddr..at.p_vaddr + at.p_filesz);
-        let length = segments.find(|segment| segment.contains(&start))?.end - start;
-        // SAFETY: the loader has mapped the whole segment.
-        Some(unsafe {
-            std::slice::from_raw_parts(
-                self.base.wrapping_add(start as usize) as *const u8,
-                length as usize,
-            )
-        })
-    }
-
-    /// Empty if it has none.
-    fn build_id(&self) -> &'static [u8] {
-        let in_segment = |header: &Elf64_Phdr| {
-            let mut notes = self.bytes_from(header.p_vaddr)?.get(..header.p_filesz as usize)?;
-            loop {
-                let (head, rest) = notes.split_first_chunk::<12>()?;
-                let [name_bytes, value_bytes, kind] =
-                    bytemuck::pod_read_unaligned::<[u32; 3]>(head);
-                let (name, rest) =
-                    rest.split_at_checked((name_bytes as usize).next_multiple_of(4))?;
-                if kind == GNU_BUILD_ID && name == b"GNU\0" {
-                    return rest.get(..value_bytes as usize);
-                }
-                notes = rest.get((value_bytes as usize).next_multiple_of(4)..)?;
-            }
-        };
-        self.headers
-            .iter()
-            .filter(|header| header.p_type == libc::PT_NOTE)
-            .find_map(in_segment)
-            .unwrap_or_default()
-    }
-
-    fn tables(&self, header_address: usize) -> Option<ExplicitModuleSectionInfo<&'static [u8]>> {
-        let header_at = header_address.checked_sub(self.base)? as u64;
-        let header = self.bytes_from(header_at)?;
-        let &[1, RELATIVE_I32, _, _, a, b, c, d, ..] = header else { return None };
-        let frames_at =
-            (header_at + 4).checked_add_signed(i32::from_le_bytes([a, b, c, d]).into())?;
-        let frames = self.bytes_from(frames_at)?;
-        Some(ExplicitModuleSectionInfo {
-            eh_frame_hdr_svma: Some(header_at..header_at + header.len() as u64),
-            eh_frame_hdr: Some(header),
-            eh_frame_svma: Some(frames_at..frames_at + frames.len() as u64),
-            eh_frame: Some(frames),
-            ..Default::default()
-        })
-    }
+fn unwinding_tables(
+    image: Image<'static>,
+    header_address: usize,
+) -> Option<ExplicitModuleSectionInfo<&'static [u8]>> {
+    let header_at = header_address.checked_sub(image.base)? as u64;
+    let header = image.bytes_from(header_at)?;
+    let &[1, RELATIVE_I32, _, _, a, b, c, d, ..] = header else { return None };
+    let frames_at = (header_at + 4).checked_add_signed(i32::from_le_bytes([a, b, c, d]).into())?;
+    let frames = image.bytes_from(frames_at)?;
+    Some(ExplicitModuleSectionInfo {
+        eh_frame_hdr_svma: Some(header_at..header_at + header.len() as u64),
+        eh_frame_hdr: Some(header),
+        eh_frame_svma: Some(frames_at..frames_at + frames.len() as u64),
+        eh_frame: Some(frames),
+        ..Default::default()
+    })
 }

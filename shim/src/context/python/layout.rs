@@ -17,6 +17,8 @@ pub struct Layout {
     pub inline_frames: Option<InlineFrames>,
     /// `tp_basicsize` of the code type, by which the rest is checked.
     pub code_size: usize,
+    pub code_first_line: usize,
+    pub code_line_table: usize,
     pub code_file: usize,
     pub code_name: usize,
     pub code_qualified_name: usize,
@@ -35,6 +37,7 @@ pub struct InlineFrames {
 
 pub const OBJECT_TYPE: usize = 8;
 pub const SIZE: usize = 16;
+pub const BYTES_DATA: usize = 32;
 pub const CELL_VALUE: usize = 16;
 pub const WEAK_TARGET: usize = 16;
 pub const TYPE_NAME: usize = 24;
@@ -43,9 +46,7 @@ pub const TYPE_DEALLOC: usize = 48;
 pub const TYPE_ITEM_SIZE: usize = 40;
 pub const TYPE_AS_SEQUENCE: usize = 104;
 pub const TYPE_TRAVERSE: usize = 184;
-pub const TYPE_METHODS: usize = 232;
 pub const TYPE_MEMBERS: usize = 240;
-pub const TYPE_GETTERS: usize = 248;
 pub const TYPE_BASE: usize = 256;
 pub const STRING_HASH: usize = 24;
 pub const TYPE_VECTORCALL_OFFSET: usize = 56;
@@ -68,6 +69,8 @@ const V3_10: Layout = Layout {
     frame_instruction: 96,
     inline_frames: None,
     code_size: 176,
+    code_first_line: 40,
+    code_line_table: 120,
     code_file: 104,
     code_name: 112,
     code_qualified_name: 112,
@@ -85,6 +88,8 @@ const V3_11: Layout = Layout {
     frame_instruction: 56,
     inline_frames: Some(InlineFrames { frame_owner: 69, code_first_traceable: 168 }),
     code_size: 184,
+    code_first_line: 72,
+    code_line_table: 136,
     code_file: 112,
     code_name: 120,
     code_qualified_name: 128,
@@ -99,6 +104,7 @@ const V3_12: Layout = Layout {
     frame_code: 0,
     inline_frames: Some(InlineFrames { frame_owner: 70, code_first_traceable: 176 }),
     code_size: 192,
+    code_first_line: 68,
     ascii_text: 40,
     other_text: 56,
     ..V3_11

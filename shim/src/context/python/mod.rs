@@ -5,6 +5,7 @@
 
 pub mod collector;
 mod layout;
+mod lines;
 pub mod objects;
 pub mod references;
 
@@ -12,15 +13,17 @@ use std::ffi::{CStr, c_char, c_int};
 use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 
 use memshim_trace::context::MAX_NAME_BYTES;
+use memshim_trace::event::BlindSpot;
 
 use self::layout::Layout;
 use self::objects::{Api, Objects};
 use super::torch;
+use crate::loader::Library;
 use crate::peek::read;
-use crate::symbols::{self, Symbol};
+use crate::{image, recording, symbols};
 
 pub struct Python {
     layout: Layout,
@@ -29,12 +32,13 @@ pub struct Python {
     code_type: usize,
     this_thread: unsafe extern "C" fn() -> usize,
     finalizing: unsafe extern "C" fn() -> c_int,
-    line_at: unsafe extern "C" fn(usize, c_int) -> c_int,
+    /// Python 3.11.0 frees the variables of a frame before it takes the frame off the stack.
+    frames_outlive_variables: bool,
     code_dealloc: unsafe extern "C" fn(usize),
 }
 
 static PYTHON: OnceLock<Python> = OnceLock::new();
-static UNKNOWN: AtomicBool = AtomicBool::new(false);
+static IS_FOUND: AtomicBool = AtomicBool::new(false);
 
 /// A frame on the calling thread's stack, or with the GIL on any thread's. It must not be read after the hook has returned.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -68,19 +72,45 @@ impl Python {
         PYTHON.get()
     }
 
-    /// Whether the process has a Python that we cannot read.
-    pub fn is_unknown() -> bool {
-        UNKNOWN.load(Ordering::Relaxed)
+    /// Looks for an interpreter that the program has loaded since the last call. Call it only from
+    /// within the program's own `dlsym`, because it asks the loader to keep that library loaded.
+    pub fn attach_if_loaded() {
+        static LOADS_SEEN: AtomicU64 = AtomicU64::new(0);
+        if IS_FOUND.load(Ordering::Relaxed) || recording::Process::current().is_none() {
+            return;
+        }
+        let loads = image::load_count();
+        if LOADS_SEEN.swap(loads, Ordering::Relaxed) == loads {
+            return;
+        }
+        let library = Library::first(|library| library.definition(c"Py_GetVersion").is_some());
+        if let Some(is_running) = library.and_then(|library| library.find(c"Py_IsInitialized")) {
+            Self::attach();
+            // SAFETY: this is the function's declaration, and it may be called at any time.
+            if unsafe { is_running.function::<unsafe extern "C" fn() -> c_int>()() } != 0 {
+                recording::blind_for_good(BlindSpot::PythonFoundLate);
+            }
+        }
     }
 
     /// Looks for an interpreter in the process. It need not have been started yet.
     pub fn attach() {
-        let Some(version) = symbols::global(c"Py_GetVersion").filter(|_| Self::get().is_none())
-        else {
+        let Some(version) = symbols::global(c"Py_GetVersion") else { return };
+        if IS_FOUND.swap(true, Ordering::Relaxed) {
             return;
-        };
+        }
+        // SAFETY: this is the function's declaration, and it may be called at any time.
+        let version =
+            unsafe { CStr::from_ptr(version.function::<extern "C" fn() -> *const c_char>()()) };
+        let version = version.to_str().unwrap_or_default();
         let Some(python) = Self::check(version) else {
-            return UNKNOWN.store(true, Ordering::Relaxed);
+            recording::blind_for_good(BlindSpot::UnknownPython);
+            // The arenas of Python's usual allocator at least show as mappings. mimalloc's do not.
+            let allocator = crate::run::variable("PYTHONMALLOC").unwrap_or_default();
+            if version.contains("free-threading") || allocator.starts_with(b"mimalloc") {
+                recording::blind_for_good(BlindSpot::PythonMemoryUnseen);
+            }
+            return;
         };
         let slot = (python.code_type + layout::TYPE_DEALLOC) as *mut usize;
         if PYTHON.set(python).is_ok() {
@@ -92,13 +122,12 @@ impl Python {
         }
     }
 
-    fn check(version: Symbol) -> Option<Self> {
-        // SAFETY: every type given is the function's declaration in CPython's headers, and
-        // `Py_GetVersion` may be called at any time. `PyCode_Type` is a type object, which is
-        // larger than the offsets read in any build; its size is checked before more is trusted.
+    fn check(version: &str) -> Option<Self> {
+        // SAFETY: every type given is the function's declaration in CPython's headers.
+        // `PyCode_Type` is a type object, which is larger than the offsets read in any build; its
+        // size is checked before more is trusted.
         unsafe {
-            let version = CStr::from_ptr(version.function::<extern "C" fn() -> *const c_char>()());
-            let layout = layout::of(version.to_str().ok()?)?;
+            let layout = layout::of(version)?;
             let code_type = symbols::global(c"PyCode_Type")?.0;
             (read::<usize>(code_type, layout::TYPE_BASIC_SIZE) == layout.code_size).then_some(())?;
             let finalizing =
@@ -106,11 +135,11 @@ impl Python {
             Some(Self {
                 layout,
                 api: Api::look_up()?,
-                interpreter: symbols::global(c"_PyEval_EvalFrameDefault")?.extent(),
+                interpreter: symbols::extent(c"_PyEval_EvalFrameDefault")?,
                 code_type,
                 this_thread: symbols::global(c"PyGILState_GetThisThreadState")?.function(),
                 finalizing: symbols::global(finalizing)?.function(),
-                line_at: symbols::global(c"PyCode_Addr2Line")?.function(),
+                frames_outlive_variables: version.starts_with("3.11.0"),
                 code_dealloc: read::<Option<_>>(code_type, layout::TYPE_DEALLOC)?,
             })
         }
@@ -277,7 +306,7 @@ impl Python {
     /// would not show because it is still being set up.
     pub fn line(&self, position: Position) -> Option<u32> {
         let (offset, in_generator) = (position.offset & !1, position.offset & 1 == 1);
-        // SAFETY: the code object is alive, and the function only reads its line table.
+        // SAFETY: the code object is alive, and so is its line table, which is a `bytes` object.
         unsafe {
             let inline = self.layout.inline_frames.as_ref().filter(|_| !in_generator);
             if inline.is_some_and(|inline| {
@@ -285,7 +314,18 @@ impl Python {
             }) {
                 return None;
             }
-            Some((self.line_at)(position.code, offset).max(0) as u32)
+            let first_line = read::<i32>(position.code, self.layout.code_first_line);
+            let table = read::<usize>(position.code, self.layout.code_line_table);
+            let table = std::slice::from_raw_parts(
+                (table + layout::BYTES_DATA) as *const u8,
+                read(table, layout::SIZE),
+            );
+            let line = match self.layout.minor {
+                _ if offset < 0 => Some(first_line),
+                10 => lines::line_in_pairs(table, first_line, offset),
+                _ => lines::line_in_locations(table, first_line, offset),
+            };
+            Some(line.unwrap_or(0).max(0) as u32)
         }
     }
 

@@ -42,13 +42,11 @@ api! {
     PyFunction_Type: Object,
     PyList_Type: Object,
     PyModule_Type: Object,
-    PyGILState_Ensure: unsafe extern "C-unwind" fn() -> c_int,
-    PyGILState_Release: unsafe extern "C" fn(c_int),
     PyInterpreterState_Get: unsafe extern "C" fn() -> usize,
     PyInterpreterState_ThreadHead: unsafe extern "C" fn(usize) -> Option<NonZeroUsize>,
     PyThreadState_Next: unsafe extern "C" fn(NonZeroUsize) -> Option<NonZeroUsize>,
     PyList_New: unsafe extern "C" fn(usize) -> Option<Object>,
-    PyLong_AsUnsignedLongLongMask: unsafe extern "C" fn(Object) -> u64,
+    PyCFunction_Type: Object,
     PyObject_IS_GC: unsafe extern "C" fn(Object) -> c_int,
     Py_AddPendingCall: unsafe extern "C" fn(extern "C" fn(usize) -> c_int, usize) -> c_int,
     PyDict_GetItemString: unsafe extern "C" fn(Object, *const c_char) -> Option<Object>,
@@ -70,6 +68,9 @@ api! {
 /// `vectorcallfunc`. A daemon thread that wakes during the teardown is unwound through it.
 pub type Vectorcall =
     unsafe extern "C-unwind" fn(Object, *const Object, usize, Option<Object>) -> Option<Object>;
+
+/// The code of a built-in function. None of the ways to call one has more than four arguments.
+pub type Builtin = unsafe extern "C-unwind" fn(usize, usize, usize, usize) -> Option<Object>;
 
 pub(super) const LIST: u64 = 1 << 25;
 pub(super) const TUPLE: u64 = 1 << 26;
@@ -237,7 +238,7 @@ impl Objects {
     /// that keeps them alive.
     pub fn variables(self, frame: Frame) -> impl Iterator<Item = (Object, Object)> {
         let (python, layout) = (self.python, &self.python.layout);
-        let code = python.code_of(frame).into_iter();
+        let code = python.code_of(frame).filter(|_| !python.frames_outlive_variables).into_iter();
         // SAFETY: these fields of a code object are tuples, with a name for each slot of its frames.
         let field = |code: usize, at: usize| unsafe { read::<Object>(code, at) };
         let tuples =
@@ -284,6 +285,26 @@ impl Objects {
                 }
                 None => ((function.address() + offset) as *mut Vectorcall).write(wrapper),
             }
+        }
+        Some(())
+    }
+
+    /// As [`Self::wrap`], for a function that pybind11 has made.
+    pub fn wrap_builtin(
+        self,
+        function: Object,
+        wrapper: Builtin,
+        keep_real: impl FnOnce(Builtin),
+    ) -> Option<()> {
+        if !self.is_instance(function, self.python.api.PyCFunction_Type) {
+            return None;
+        }
+        // SAFETY: such a function begins with its `PyMethodDef`, whose second word is the code.
+        // That is writable, since Python's API does not declare it constant, and the GIL guards it.
+        unsafe {
+            let code = (read::<usize>(function.address(), 16) + 8) as *mut Builtin;
+            keep_real(code.read());
+            code.write(wrapper);
         }
         Some(())
     }

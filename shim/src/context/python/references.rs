@@ -16,11 +16,6 @@ const MANAGED_DICT_OR_WEAKREFS: u64 = 1 << 3 | 1 << 4;
 
 /// `T_OBJECT` and `T_OBJECT_EX`.
 const OBJECT_MEMBERS: [c_int; 2] = [6, 16];
-const NO_ARGUMENTS: c_int = 4;
-
-/// A function of C that takes the object, and a word that it ignores or that came with it.
-#[derive(Clone, Copy)]
-pub struct Getter(unsafe extern "C" fn(Object, usize) -> Option<Object>, usize);
 
 impl Object {
     /// For a reference that is read out of another library's structure, and so is checked.
@@ -141,24 +136,6 @@ impl Object {
         };
         self.table(layout::TYPE_MEMBERS, 40).find(has_value).map(|(name, _)| name)
     }
-
-    /// The properties and the methods without arguments that its classes have in C.
-    pub fn getters(self) -> impl Iterator<Item = (&'static CStr, Getter)> {
-        // SAFETY: in a `PyGetSetDef` and in a `PyMethodDef`, the function follows the name. The
-        // first ends with the word to pass, and the second goes on with its flags.
-        unsafe {
-            let getter =
-                |entry: usize, word: usize| Some(Getter(read::<Option<_>>(entry, 8)?, word));
-            let properties = self
-                .table(layout::TYPE_GETTERS, 40)
-                .filter_map(move |(name, entry)| Some((name, getter(entry, read(entry, 32))?)));
-            let methods = self
-                .table(layout::TYPE_METHODS, 32)
-                .filter(|(_, entry)| read::<c_int>(*entry, 16) == NO_ARGUMENTS);
-            properties
-                .chain(methods.filter_map(move |(name, entry)| Some((name, getter(entry, 0)?))))
-        }
-    }
 }
 
 impl Objects {
@@ -196,26 +173,6 @@ impl Objects {
                 traverse(object, each, &mut visit);
             }
         }
-    }
-
-    /// Lends `with` the result of one of the object's own getters.
-    pub fn with<T>(
-        self,
-        object: Object,
-        Getter(get, word): Getter,
-        with: impl FnOnce(Object) -> T,
-    ) -> Option<T> {
-        // SAFETY: the getter is one of this object's class, and returns a new reference.
-        let value = self.checked(unsafe { get(object, word) })?;
-        let result = with(value);
-        self.release(value);
-        Some(result)
-    }
-
-    /// Gives back a reference that we hold.
-    pub fn release(self, object: Object) {
-        // SAFETY: the caller has a reference, and does not use it again.
-        unsafe { (self.python.api.Py_DecRef)(object) }
     }
 
     /// The innermost frame of each thread. The others stand still, since we have the GIL.

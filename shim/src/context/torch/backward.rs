@@ -70,7 +70,7 @@ impl Slots {
 
 pub fn look_up() -> Option<()> {
     let names = [c"_ZN2at15sequence_number4peekEv", c"_ZN2at14RecordFunction15currentThreadIdEv"];
-    let [node, thread] = names.map(|name| symbols::hinted(name, "libtorch"));
+    let [node, thread] = names.map(symbols::other);
     // SAFETY: the mangled names fix the signatures.
     COUNTERS.set(unsafe { [node?.function(), thread?.function()] }).ok()
 }
@@ -99,7 +99,7 @@ pub fn remember(first_node: u64, context: ContextId, module: ContextId) -> Optio
     let [next_node, this_thread] = COUNTERS.get()?;
     // SAFETY: the function only reads a counter.
     let nodes = Some(first_node..unsafe { next_node() }).filter(|nodes| !nodes.is_empty())?;
-    let slots = Process::current()?.graph.slots.get_or_init(|| bytemuck::try_zeroed_box().ok());
+    let slots = Process::current()?.graph.slots.get_or_init(crate::allocator::zeroed);
     // SAFETY: the function only reads a counter, or takes its first value.
     let (slots, thread) = (slots.as_ref()?, unsafe { this_thread() });
     for node in nodes.rev().take(1 << SLOT_BITS).filter(|node| slots.maker(thread, *node).is_none())
@@ -110,12 +110,10 @@ pub fn remember(first_node: u64, context: ContextId, module: ContextId) -> Optio
     Some(())
 }
 
-/// The operator that made the calling thread's node of this number.
-pub fn operator_of(node: u64) -> Option<ContextId> {
-    let ([_, this_thread], slots) =
-        (COUNTERS.get()?, Process::current()?.graph.slots.get()?.as_ref()?);
-    // SAFETY: the function only reads a counter, or takes its first value.
-    slots.maker(unsafe { this_thread() }, node).map(|Maker(operator, _)| operator)
+/// The operator that made a thread's node of this number.
+pub fn operator_of((thread, node): (u64, u64)) -> Option<ContextId> {
+    let slots = Process::current()?.graph.slots.get()?.as_ref()?;
+    slots.maker(thread, node).map(|Maker(operator, _)| operator)
 }
 
 fn maker_of(call: Call) -> Option<Maker> {

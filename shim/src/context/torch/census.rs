@@ -10,12 +10,14 @@ use memshim_trace::Map;
 use memshim_trace::context::{ContextId, Label};
 use memshim_trace::event::{Event, Note};
 use memshim_trace::module::{Fact, Size, Weight};
+use memshim_trace::shape::Shape;
 
 use super::Classes;
 use super::tensor::Tensor;
 use crate::allocator::{push, reserve};
 use crate::context::python::objects::{Object, Objects, Weak};
 use crate::context::table;
+use crate::copier::Copier;
 use crate::recording;
 use crate::thread::Thread;
 
@@ -64,7 +66,9 @@ pub struct Told {
 }
 
 struct Counted {
-    tensor: Option<Tensor>,
+    /// The address of its data, and its shape, where those could be read.
+    data: Option<usize>,
+    shape: Option<Shape>,
     module: ContextId,
     is_parameter: bool,
     /// Where the same tensor came up before.
@@ -74,6 +78,8 @@ struct Counted {
 /// The work of one census.
 struct Walk {
     objects: Objects,
+    /// Another thread may be giving a parameter a new storage, which needs no GIL.
+    memory: Copier,
     root: usize,
     /// A model that is new takes its modules over from any other.
     is_new: bool,
@@ -219,25 +225,25 @@ impl Models {
         self.weights.clear();
         self.places.clear();
         let address = unwrapped(objects, root).address();
+        let memory = Copier::new()?;
         self.visit(
-            &mut Walk { objects, root: address, is_new, path: [None; _], visits: 0 },
+            &mut Walk { objects, memory, root: address, is_new, path: [None; _], visits: 0 },
             root,
             Some(part),
             0,
         );
 
-        let data = |counted: &Counted| counted.tensor?.data();
         let hasher = foldhash::fast::FixedState::default();
         let hash =
-            self.weights.iter().fold(0, |hash, counted| hasher.hash_one((hash, data(counted))));
+            self.weights.iter().fold(0, |hash, counted| hasher.hash_one((hash, counted.data)));
         let told = self.told(part)?;
         let before = told.counted.replace((Instant::now(), hash));
         // New tensors can have the old addresses, so the early censuses tell all in any case.
         if before.is_none_or(|(_, before)| before != hash) || told.passes.is_power_of_two() {
             for counted in self.weights.iter().filter(|counted| counted.earlier.is_none()) {
-                let Counted { tensor, module, is_parameter, .. } = *counted;
-                let Some(address) = data(counted).map(|data| data as u64) else { continue };
-                let weight = Weight { module, is_parameter, shape: tensor.and_then(Tensor::shape) };
+                let Counted { data, shape, module, is_parameter, .. } = *counted;
+                let Some(address) = data.map(|data| data as u64) else { continue };
+                let weight = Weight { module, is_parameter, shape };
                 recording::record(None, Event::Note(Note::Weight { address, weight }));
             }
         }
@@ -271,11 +277,11 @@ impl Models {
                     for (_, object) in
                         objects.entries(all).filter(|(_, value)| Tensor::is_one(objects, *value))
                     {
-                        self.add(Some(object), Tensor::of(objects, object), owner, is_parameter)?;
+                        self.add(walk, Some(object), owner, is_parameter)?;
                     }
                 }
                 // A scripted module keeps them in C++.
-                None => self.add(None, None, owner, is_parameter)?,
+                None => self.add(walk, None, owner, is_parameter)?,
             }
         }
         for (name, child) in children(objects, module) {
@@ -307,14 +313,17 @@ impl Models {
 
     fn add(
         &mut self,
+        walk: &mut Walk,
         object: Option<Object>,
-        tensor: Option<Tensor>,
         module: ContextId,
         is_parameter: bool,
     ) -> Option<()> {
         reserve(&mut self.places, usize::MAX)?;
         let earlier = object.and_then(|object| self.places.insert(object, self.weights.len()));
-        push(&mut self.weights, Counted { tensor, module, is_parameter, earlier }, usize::MAX)
+        let tensor = object.and_then(|object| Tensor::of(walk.objects, object));
+        let data = tensor.and_then(|tensor| tensor.data(&mut walk.memory));
+        let shape = tensor.and_then(|tensor| tensor.shape(&mut walk.memory));
+        push(&mut self.weights, Counted { data, shape, module, is_parameter, earlier }, usize::MAX)
     }
 
     /// Of the tensors from `first` on. `None` if one of them cannot be read.
@@ -326,7 +335,7 @@ impl Models {
             .skip(first)
             .filter(|counted| counted.earlier.is_none_or(|at| at < first));
         for counted in own {
-            let shape = counted.tensor?.shape()?;
+            let shape = counted.shape?;
             let bytes = if counted.is_parameter {
                 &mut size.parameter_bytes
             } else {

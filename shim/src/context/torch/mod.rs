@@ -5,6 +5,7 @@ mod census;
 mod loader;
 mod marks;
 pub mod modules;
+pub mod node;
 pub mod operator;
 pub mod scope;
 pub mod tensor;
@@ -12,7 +13,7 @@ pub mod tensor;
 use std::ffi::CStr;
 use std::sync::OnceLock;
 
-pub use scope::{follow, is_unknown};
+pub use scope::follow;
 
 use super::python::objects::{Object, Objects};
 
@@ -49,6 +50,8 @@ pub fn attach(objects: Objects) {
         _ = CLASSES.set(Classes { tensor: objects.keep(tensor), module: objects.keep(module) });
         follow();
         modules::wrap(objects, module);
+        crate::holders::scan_before_operators();
+        crate::hooks::follow_private_pools(objects);
         let version = objects
             .module(c"torch.version")
             .and_then(|module| objects.attribute(module, c"__version__"));

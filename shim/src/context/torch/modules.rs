@@ -6,7 +6,7 @@ use std::hash::BuildHasher;
 use std::sync::{MutexGuard, OnceLock, PoisonError};
 
 use memshim_trace::context::ContextId;
-use memshim_trace::event::{Event, Note};
+use memshim_trace::event::{BlindSpot, Event, Note};
 use memshim_trace::module::Fact;
 use memshim_trace::shape::Shape;
 use memshim_trace::steps::Signal;
@@ -15,6 +15,7 @@ pub use super::census::Models;
 use super::tensor::Tensor;
 use crate::context::python::objects::{Object, Objects, Vectorcall};
 use crate::context::steps;
+use crate::copier::Direct;
 use crate::recording::{self, Process};
 use crate::thread::Thread;
 
@@ -88,7 +89,10 @@ fn enter(objects: Objects, arguments: &[Object]) -> Option<Entered> {
         for input in inputs.iter().take(if is_pass { WIDEST } else { 0 }) {
             any_tensor(objects, *input, DEEPEST, &mut |object| {
                 let tensor = Tensor::of(objects, object);
-                if let Some((data, bytes)) = tensor.and_then(|t| t.data().zip(t.shape()?.bytes())) {
+                let memory = &mut of_this_call();
+                let extent =
+                    |tensor: Tensor| tensor.data(memory).zip(tensor.shape(memory)?.bytes());
+                if let Some((data, bytes)) = tensor.and_then(extent) {
                     all_written &= pen.write(Event::Input { address: data as u64, bytes });
                 }
                 false
@@ -106,7 +110,10 @@ fn leave(entered: Entered, output: Option<(Objects, Object)>) -> Option<()> {
     let Entered { process, part, outer, is_pass, input } = entered;
     // After a fork, these contexts are the parent's.
     Process::current().filter(|now| std::ptr::eq(*now, process))?;
-    Thread::current().module.set(outer);
+    // Calls end in the reverse of their order, unless the thread has more than one stack.
+    if Thread::current().module.replace(outer) != part {
+        recording::blind(BlindSpot::SwitchedStacks);
+    }
     recording::record(None, Event::Return(part));
     let (objects, output) = output?;
     if let Some(input) = input {
@@ -130,7 +137,14 @@ fn first_shape(objects: Objects, values: impl IntoIterator<Item = Object>) -> Op
     let mut first = None;
     let mut keep = |tensor| first.replace(tensor).is_none();
     values.into_iter().any(|value| any_tensor(objects, value, DEEPEST, &mut keep));
-    Tensor::of(objects, first?)?.shape()
+    Tensor::of(objects, first?)?.shape(&mut of_this_call())
+}
+
+/// For the tensors that go into or come out of the call that this thread is making.
+fn of_this_call() -> Direct {
+    // SAFETY: a tensor keeps its storage and its sizes alive until it is given others. The call
+    // itself reads them, so the job cannot let another thread do that now.
+    unsafe { Direct::new() }
 }
 
 /// Passes the tensors in `value` to `found` until that returns true.

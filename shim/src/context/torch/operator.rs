@@ -3,7 +3,7 @@
 use std::cell::Cell;
 
 use memshim_trace::context::ContextId;
-use memshim_trace::event::Event;
+use memshim_trace::event::{BlindSpot, Event};
 
 use super::backward;
 use super::scope::Call;
@@ -176,8 +176,10 @@ fn open(
     watch: Option<Watch>,
 ) {
     let Some(open) = operators.open.get(operators.count.get()) else { return };
-    if top.is_some() && operators.is_empty() {
-        crate::holders::look_from_operator();
+    // A scope within another lies below it on the stack, unless the thread has more than one.
+    let outer = operators.innermost().filter(|outer| outer.watch.get().is_some());
+    if watch.is_some() && outer.is_some_and(|outer| outer.call.get().0 <= call.0) {
+        recording::blind(BlindSpot::SwitchedStacks);
     }
     open.call.set(call);
     open.caller.set(top);
@@ -215,7 +217,8 @@ pub extern "C" fn end(call: Call, _: usize) {
 }
 
 #[inline(never)]
-fn close(Thread { operators, refused_bytes, module, .. }: &Thread, depth: usize) {
+fn close(Thread { operators, cuda, module, .. }: &Thread, depth: usize) {
+    cuda.operator_ends();
     for open in operators.open.iter().take(operators.count.replace(depth)).skip(depth).rev() {
         if open.is_told.get() {
             backward::remember(open.first_node.get(), open.context.get(), module.get());
@@ -224,5 +227,4 @@ fn close(Thread { operators, refused_bytes, module, .. }: &Thread, depth: usize)
         module.set(open.module.get());
     }
     operators.note_innermost();
-    refused_bytes.set(0);
 }

@@ -7,7 +7,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use memshim_trace::event::BlindSpot;
 
 use super::{backward, marks, operator};
-use crate::context::python::Python;
 use crate::{recording, symbols};
 
 const ADD_CALLBACK: &CStr = c"_ZN2at17addGlobalCallbackENS_22RecordFunctionCallbackE";
@@ -37,12 +36,6 @@ struct Callback {
 
 static NAME: OnceLock<unsafe extern "C" fn(Call) -> *const c_char> = OnceLock::new();
 static TRIED: AtomicBool = AtomicBool::new(false);
-static UNKNOWN: AtomicBool = AtomicBool::new(false);
-
-/// Whether the process has a torch whose operators we cannot follow.
-pub fn is_unknown() -> bool {
-    UNKNOWN.load(Ordering::Relaxed)
-}
 
 /// Call it whenever torch shows itself. An operator that is running at the first call goes unnamed.
 #[inline]
@@ -57,16 +50,13 @@ fn first_sight() {
     if recording::Process::current().is_none() || TRIED.swap(true, Ordering::Relaxed) {
         return;
     }
-    // A program that embeds Python may have loaded it only now.
-    Python::attach();
     if register().is_none() {
-        UNKNOWN.store(true, Ordering::Relaxed);
-        recording::blind(BlindSpot::UnknownTorch);
+        recording::blind_for_good(BlindSpot::UnknownTorch);
     }
 }
 
 fn register() -> Option<()> {
-    let [add, name] = [ADD_CALLBACK, NAME_OF].map(|name| symbols::hinted(name, "libtorch"));
+    let [add, name] = [ADD_CALLBACK, NAME_OF].map(symbols::other);
     let callback = |start, end, wanted: u8| {
         let scopes = std::array::from_fn(|scope| scope == usize::from(wanted));
         Callback { start, end, sampling: 1.0, scopes, needs: [false; 6] }

@@ -12,6 +12,7 @@ use memshim_trace::shape::{MAX_RANK, Shape};
 
 use super::Classes;
 use crate::context::python::objects::{Object, Objects};
+use crate::copier::{Direct, Memory};
 use crate::peek::{read, try_word};
 use crate::recording;
 
@@ -37,13 +38,10 @@ struct Layout {
 static LAYOUT: OnceLock<Option<Layout>> = OnceLock::new();
 static IN_OBJECT: AtomicUsize = AtomicUsize::new(0);
 
-/// The address of a `c10::TensorImpl` that is alive.
+/// The address of a plain `c10::TensorImpl`. It is read through a [`Memory`], which the caller
+/// chooses by whether another thread can free the tensor or its storage.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Tensor(usize);
-
-pub fn is_unknown() -> bool {
-    matches!(LAYOUT.get(), Some(None))
-}
 
 /// Call it with a tensor that has just been made, in `shape`, with its data at `data`.
 #[inline]
@@ -51,8 +49,8 @@ pub fn learn(tensor: usize, shape: Shape, data: usize) {
     if LAYOUT.get().is_none() && shape.elements() > 1 && shape.sizes().len() <= INLINE_RANK {
         // No waiting for another thread: a fork may have left it behind.
         _ = LAYOUT.set(calibrate(tensor, shape, data));
-        if is_unknown() {
-            recording::blind(BlindSpot::UnknownTensors);
+        if layout().is_none() {
+            recording::blind_for_good(BlindSpot::UnknownTensors);
         }
     }
 }
@@ -84,11 +82,11 @@ fn layout() -> Option<&'static Layout> {
 }
 
 impl Tensor {
-    /// # Safety
-    /// `address` is that of a live `TensorImpl`.
-    pub unsafe fn at(address: usize) -> Option<Self> {
-        // SAFETY: it has virtual functions, and so begins with their table.
-        (unsafe { read::<usize>(address, 0) } == layout()?.vtable).then_some(Self(address))
+    /// `None` unless a plain `TensorImpl` begins there, with its table of virtual functions.
+    #[inline]
+    pub fn at(address: usize, memory: &mut impl Memory) -> Option<Self> {
+        let vtable = layout()?.vtable;
+        (memory.field(address, 0)? == vtable).then_some(Self(address))
     }
 
     pub fn is_one(objects: Objects, object: Object) -> bool {
@@ -104,10 +102,9 @@ impl Tensor {
             };
             IN_OBJECT.store(FIRST_FIELDS.into_iter().find(is_plain)?, Relaxed);
         }
-        // SAFETY: a Python tensor has its `TensorImpl` there, or null while it is being made.
-        unsafe {
-            Self::at(Some(read(object.address(), IN_OBJECT.load(Relaxed))).filter(|at| *at != 0)?)
-        }
+        // SAFETY: a Python tensor has its `TensorImpl` there, or null while it is being made. It
+        // keeps that alive, and only a thread with the GIL can give it another.
+        unsafe { Self::at(read(object.address(), IN_OBJECT.load(Relaxed)), &mut Direct::new()) }
     }
 
     pub fn address(self) -> usize {
@@ -115,32 +112,33 @@ impl Tensor {
     }
 
     /// The address of its storage's data. A meta or fake tensor has none.
-    pub fn data(self) -> Option<usize> {
+    pub fn data(self, memory: &mut impl Memory) -> Option<usize> {
         let at = layout()?.storage;
-        // SAFETY: the layout has been checked, and a tensor keeps its storage alive.
-        unsafe {
-            let storage = Some(read::<usize>(self.0, at)).filter(|storage| *storage != 0)?;
-            Some(read(storage, at)).filter(|data| *data != 0)
-        }
+        let storage = memory.field(self.0, at)?;
+        memory.field(storage, at).filter(|data| *data != 0)
     }
 
-    pub fn dtype(self) -> Option<u8> {
-        // SAFETY: the layout has been checked.
-        unsafe { read::<u16>(self.0, layout()?.rank + DTYPE) }.try_into().ok()
+    /// The address of its `AutogradMeta`, which follows the storage.
+    pub fn autograd_meta(self, memory: &mut impl Memory) -> Option<usize> {
+        memory.field(self.0, layout()?.storage + 8).filter(|meta| *meta != 0)
     }
 
-    pub fn shape(self) -> Option<Shape> {
+    #[inline]
+    pub fn dtype(self, memory: &mut impl Memory) -> Option<u8> {
+        (memory.field(self.0, layout()?.rank + DTYPE)? as u16).try_into().ok()
+    }
+
+    pub fn shape(self, memory: &mut impl Memory) -> Option<Shape> {
         let at = self.0 + layout()?.rank;
-        // SAFETY: the layout has been checked. There are as many sizes as the rank says, in place
-        // or behind a pointer.
-        let (sizes, elements) = unsafe {
-            let rank = Some(read::<usize>(at, 0)).filter(|rank| *rank <= MAX_RANK)?;
-            let sizes = if rank <= INLINE_RANK { at + SIZES } else { read(at, SIZES) };
-            (std::slice::from_raw_parts(sizes as *const u64, rank), read::<u64>(at, ELEMENTS))
-        };
+        let (rank, mut sizes) = (memory.word(at)?, [0; MAX_RANK]);
+        let first = if rank <= INLINE_RANK { at + SIZES } else { memory.field(at, SIZES)? };
+        for (index, size) in sizes.get_mut(..rank)?.iter_mut().enumerate() {
+            *size = memory.field(first, 8 * index)? as u64;
+        }
+        let shape = Shape::new(self.dtype(memory)?, sizes.get(..rank)?)?;
         // A tensor without data may have symbolic sizes, which are kept elsewhere.
-        Shape::new(self.dtype()?, sizes).filter(|shape| {
-            shape.elements() == elements && (elements == 0 || self.data().is_some())
-        })
+        let elements = memory.field(at, ELEMENTS)? as u64;
+        (shape.elements() == elements && (elements == 0 || self.data(memory).is_some()))
+            .then_some(shape)
     }
 }

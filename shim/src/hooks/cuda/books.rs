@@ -3,17 +3,17 @@
 //! Only the outermost call of a thread counts: the runtime does its work through the driver, and
 //! with both hooked, every block would be seen twice.
 
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use memshim_trace::Map;
-use memshim_trace::event::{BlindSpot, Note};
-use memshim_trace::gpu::{Failure, Request};
+use memshim_trace::event::BlindSpot;
 use memshim_trace::pool::{Pool, PoolKind};
 
 use super::caller::{Caller, Role};
-use super::{OUT_OF_MEMORY, SUCCESS, Status, driver};
+use super::{OUT_OF_MEMORY, SUCCESS, Status, driver, failures};
+use crate::allocator::reserve;
 use crate::context::torch;
 use crate::recording::{self, Lifted, Process};
 use crate::thread::Thread;
@@ -21,25 +21,113 @@ use crate::thread::Thread;
 /// What one process knows of its CUDA memory.
 #[derive(Default)]
 pub struct State {
-    /// By device: whether it has given this process memory, and so has a context.
-    used: [[AtomicBool; 32]; 8],
+    devices: [[Device; 32]; 8],
     expandable: AtomicBool,
-    /// The physical memory that this process has created: its pool, and where it is counted.
-    handles: Mutex<Map<u64, (Pool, Option<usize>)>>,
+    /// How many scopes are open that may send any thread's tensors to a private pool.
+    pub(super) private_scopes: AtomicU32,
+    physical: Mutex<Physical>,
+}
+
+#[derive(Default)]
+struct Device {
+    /// It has given this process memory, and so has a context.
+    is_used: AtomicBool,
+    is_identified: AtomicBool,
+}
+
+/// The physical memory that this process has created, and where it has mapped any.
+#[derive(Default)]
+struct Physical {
+    handles: Map<u64, Handle>,
+    /// By address: the size, and the handle if this mapping is the one that counts for it.
+    mappings: Map<usize, (usize, Option<u64>)>,
+}
+
+struct Handle {
+    pool: Pool,
+    is_mapped: bool,
+    /// torch keeps a handle unmapped only in the middle of its work. Meanwhile the GPU has less free
+    /// than our events say, so that time counts as one call to the driver.
+    is_torchs: bool,
 }
 
 impl State {
-    fn handles(&self) -> MutexGuard<'_, Map<u64, (Pool, Option<usize>)>> {
-        self.handles.lock().unwrap_or_else(PoisonError::into_inner)
+    fn physical(&self) -> MutexGuard<'_, Physical> {
+        self.physical.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+impl Physical {
+    /// Returns the pool in which the mapping counts, if it is the handle's first.
+    fn map(&mut self, number: u64, address: usize, size: usize) -> Option<Pool> {
+        reserve(&mut self.mappings, usize::MAX)?;
+        let handle = self.handles.get_mut(&number).filter(|handle| !handle.is_mapped);
+        self.mappings.insert(address, (size, handle.is_some().then_some(number)));
+        let handle = handle?;
+        handle.stops_being_unmapped();
+        Some(handle.pool)
+    }
+
+    /// The driver takes only a range that whole mappings fill without a gap.
+    fn unmap(&mut self, start: usize, size: usize) {
+        let mut address = start;
+        while address - start < size
+            && let Some((bytes, number)) = self.mappings.remove(&address)
+        {
+            if let Some(handle) = number.and_then(|number| self.handles.get_mut(&number)) {
+                handle.becomes_unmapped();
+            }
+            address = address.saturating_add(bytes);
+        }
+    }
+}
+
+impl Handle {
+    fn becomes_unmapped(&mut self) {
+        self.is_mapped = false;
+        if self.is_torchs {
+            driver_call_begins();
+        }
+    }
+
+    fn stops_being_unmapped(&mut self) {
+        if self.is_torchs && !self.is_mapped {
+            driver_call_ends();
+        }
+        self.is_mapped = true;
+    }
+}
+
+/// NVML's readings are not compared with our events while a call is under way.
+fn driver_call_begins() {
+    Process::current().inspect(|process| process.file.begin_driver_call());
+}
+
+fn driver_call_ends() {
+    Process::current().inspect(|process| process.file.end_driver_call(process.clock.stamp()));
 }
 
 fn state() -> Option<&'static State> {
     Process::current().map(|process| &process.cuda)
 }
 
-fn is_used(device: u8) -> Option<&'static AtomicBool> {
-    state()?.used.as_flattened().get(usize::from(device))
+fn device_state(device: u8) -> Option<&'static Device> {
+    state()?.devices.as_flattened().get(usize::from(device))
+}
+
+pub fn has_context(device: u8) -> bool {
+    device_state(device).is_some_and(|state| state.is_used.load(Relaxed))
+}
+
+pub fn has_expandable_segments() -> bool {
+    state().is_some_and(|state| state.expandable.load(Relaxed))
+}
+
+/// Tells the recorder which GPU to ask NVML about.
+pub fn identify_once(device: u8) {
+    if device_state(device).is_some_and(|state| !state.is_identified.swap(true, Relaxed)) {
+        driver::identify(device);
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -66,7 +154,7 @@ impl Call {
         Self {
             caller,
             to_driver: false,
-            counts: !Thread::current().in_cuda.is_set() && state().is_some(),
+            counts: !Thread::current().cuda.in_call.is_set() && state().is_some(),
         }
     }
 
@@ -80,10 +168,25 @@ impl Call {
     }
 
     fn run(self, real: impl FnOnce() -> Status) -> Status {
+        if !self.counts {
+            return real();
+        }
         let thread = Thread::current();
         // What the driver maps for a block is that block, and no mapping of the program's.
-        let _inside = self.counts.then(|| (thread.in_cuda.raise(), thread.in_allocator.raise()));
-        real()
+        let _inside = (thread.cuda.in_call.raise(), thread.in_allocator.raise());
+        driver_call_begins();
+        let status = real();
+        driver_call_ends();
+        status
+    }
+
+    /// Choosing a device can create its context, for which there may be no room.
+    pub fn set_device(self, device: std::ffi::c_int, status: Status) -> Status {
+        if let (OUT_OF_MEMORY, true, Ok(device)) = (status, self.counts, u8::try_from(device)) {
+            let _errno = crate::errno::Keep::new();
+            failures::context_refused(device);
+        }
+        status
     }
 
     fn device(self) -> Option<u8> {
@@ -124,25 +227,30 @@ impl Call {
     }
 
     fn count_on_device(self, memory: Memory, device: Option<u8>, (address, size): (usize, usize)) {
-        if let Some((device, used)) = device.zip(device.and_then(is_used))
-            && !used.swap(true, Relaxed)
-        {
-            driver::identify(device);
+        if let Some((device, state)) = device.zip(device.and_then(device_state)) {
+            state.is_used.store(true, Relaxed);
+            identify_once(device);
         }
         match memory {
-            Memory::Pooled => recording::blind(BlindSpot::PoolCache),
+            Memory::Pooled if self.caller.is_torch() => recording::blind(BlindSpot::PoolCache),
+            Memory::Pooled => recording::blind(BlindSpot::LibraryPoolCache),
             Memory::Managed => recording::blind(BlindSpot::Managed),
             _ => {}
         }
-        // Whoever frees a cache of their own and asks again has had no error.
-        if !self.is_caching(memory) && Thread::current().refused_bytes.take() == size {
-            retried(device, size, true);
+        if !self.is_caching(memory) {
+            failures::block_granted(size);
         }
-        count(
-            Pool { kind: PoolKind::CudaReserved, device },
-            (address, size),
-            self.caller.is_torch(),
-        );
+        let thread = &Thread::current().cuda;
+        {
+            let _segment = self.is_caching(memory).then(|| thread.is_taking_segment.raise());
+            let pool = Pool { kind: PoolKind::CudaReserved, device };
+            count(pool, (address, size), self.caller.is_torch());
+        }
+        thread.last_foreign_block.set(if self.caller.is_torch() {
+            (0, 0)
+        } else {
+            (address, size)
+        });
         if self.takes_tensors(memory) {
             torch::follow();
             count(Pool { kind: PoolKind::CudaTensors, device }, (address, size), false);
@@ -150,17 +258,12 @@ impl Call {
     }
 
     fn refused(self, memory: Memory, device: Option<u8>, size: usize) {
-        let thread = Thread::current();
-        if self.is_caching(memory) {
-            // It will empty its cache and try again, and says so if that fails.
-            return thread.cache_refused.set(true);
-        }
-        // A second try at the same request is the same error.
-        if let Some(device) = device.filter(|_| thread.refused_bytes.replace(size) != size) {
-            let has_context = is_used(device).is_some_and(|used| used.load(Relaxed));
-            let free_and_total =
-                (has_context && !self.to_driver).then(|| self.caller.free_and_total()).flatten();
-            fail(device, size, true, free_and_total);
+        match device {
+            Some(device) if self.is_caching(memory) => failures::segment_refused(device, size),
+            Some(device) => {
+                failures::block_refused(device, size, (!self.to_driver).then_some(self.caller))
+            }
+            None => {}
         }
     }
 
@@ -190,9 +293,12 @@ impl Call {
         let _errno = crate::errno::Keep::new();
         match (status, state().filter(|_| self.counts)) {
             (SUCCESS, Some(state)) => {
-                let mut handles = state.handles();
-                if handles.try_reserve(1).is_ok() {
-                    handles.insert(handle(), (pool, None));
+                let handles = &mut state.physical().handles;
+                if reserve(handles, usize::MAX).is_some() {
+                    let mut created =
+                        Handle { pool, is_mapped: false, is_torchs: self.caller.is_torch() };
+                    created.becomes_unmapped();
+                    handles.insert(handle(), created);
                 }
             }
             (OUT_OF_MEMORY, Some(_)) => self.refused(Memory::Device, pool.device, size),
@@ -202,8 +308,9 @@ impl Call {
     }
 
     pub fn release(self, handle: u64, real: impl FnOnce() -> Status) -> Status {
-        if let Some(state) = state().filter(|_| self.counts) {
-            state.handles().remove(&handle);
+        let state = state().filter(|_| self.counts);
+        if let Some(mut gone) = state.and_then(|state| state.physical().handles.remove(&handle)) {
+            gone.stops_being_unmapped();
         }
         self.run(real)
     }
@@ -220,13 +327,7 @@ impl Call {
         let Some(state) = state().filter(|_| self.counts && status == SUCCESS) else {
             return status;
         };
-        let pool = match state.handles().get_mut(&handle) {
-            Some((pool, counted_at @ None)) => {
-                *counted_at = Some(address);
-                *pool
-            }
-            _ => return status,
-        };
+        let Some(pool) = state.physical().map(handle, address, size) else { return status };
         if pool.device.is_some() {
             state.expandable.fetch_or(self.caller.is_torch(), Relaxed);
             self.count_on_device(Memory::Device, pool.device, (address, size));
@@ -239,9 +340,7 @@ impl Call {
     /// One call can take away many mappings.
     pub fn unmap(self, (address, size): (usize, usize), real: impl FnOnce() -> Status) -> Status {
         let Some(state) = state().filter(|_| self.counts) else { return self.run(real) };
-        for (_, counted_at) in state.handles().values_mut() {
-            counted_at.take_if(|at| at.wrapping_sub(address) < size);
-        }
+        state.physical().unmap(address, size);
         Lifted::range(PoolKind::Pinned, address, size).restore_if(false);
         let lifted = Lifted::range(PoolKind::CudaReserved, address, size);
         let status = self.run(real);
@@ -257,38 +356,16 @@ fn count(pool: Pool, (address, size): (usize, usize), backing: bool) {
     }
 }
 
-fn fail(device: u8, size: usize, driver_refused: bool, free_and_total: Option<(u64, u64)>) {
-    let expandable = state().is_some_and(|state| state.expandable.load(Relaxed));
-    recording::note(|context| {
-        let request = Request { device, size: size as u64, context };
-        Note::OutOfMemory(Failure { request, driver_refused, expandable, free_and_total })
-    });
-}
-
-fn retried(device: Option<u8>, size: usize, withdraws: bool) {
-    if let Some(device) = device.filter(|_| size > 0) {
-        recording::note(|context| Note::Retry {
-            request: Request { device, size: size as u64, context },
-            withdraws,
-        });
-    }
-}
-
 /// The caching allocator has served a request.
 #[inline]
-pub fn torch_succeeded(device: Option<u8>, size: usize) {
-    if device.is_some() && Thread::current().cache_refused.take() {
-        retried(device, size, false);
+pub fn torch_succeeded(device: Option<u8>, address: usize, size: usize) {
+    let Some(device) = device else { return };
+    let thread = &Thread::current().cuda;
+    // Behind another preload, or with a `MemPool`'s own allocator, a segment comes from a library.
+    let (block, block_bytes) = thread.last_foreign_block.take();
+    if address.wrapping_sub(block) < block_bytes {
+        let _segment = thread.is_taking_segment.raise();
+        recording::segment(block);
     }
-}
-
-/// The caching allocator is about to throw. It has just asked for the free memory itself, so
-/// asking again is safe.
-pub fn torch_gave_up(caller: &Caller, device: u8, size: usize) {
-    let _errno = crate::errno::Keep::new();
-    if state().is_some() {
-        let free_and_total =
-            (caller.current_device() == Some(device)).then(|| caller.free_and_total()).flatten();
-        fail(device, size, Thread::current().cache_refused.take(), free_and_total);
-    }
+    failures::tensor_granted(device, size);
 }

@@ -9,7 +9,8 @@ use std::ptr::null_mut;
 use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering};
 
 use super::{SUCCESS, Status};
-use crate::symbols::{self, Lazy, Library, Symbol};
+use crate::loader::{self, Library};
+use crate::symbols::{Lazy, Symbol};
 
 /// A library that calls CUDA.
 pub struct Caller {
@@ -47,7 +48,7 @@ impl Caller {
     #[cold]
     fn add(address: usize) -> &'static Self {
         let library = Library::containing(address);
-        let is_torch = library.as_ref().is_some_and(|library| library.is_named("libc10_cuda"));
+        let is_torch = Symbol(address).is_in(|library| library.is_named("libc10_cuda"));
         let caller = Box::leak(Box::new(Self {
             role: match is_torch {
                 true if caching_is_off() => Role::PlainAllocator,
@@ -91,19 +92,19 @@ impl Caller {
     /// is in a runtime of another major version than the one the caller was linked with.
     fn find(&self, name: &CStr) -> Option<Symbol> {
         let major = |symbol: Symbol| {
-            let library =
-                Library::containing(symbol.0).filter(|library| library.is_named("libcudart"))?;
+            let library = Library::containing(symbol.0)
+                .filter(|library| library.file_name().starts_with(b"libcudart"))?;
             let version = str::from_utf8(library.file_name()).ok()?.split_once(".so.")?.1;
             version.split('.').next()?.parse::<u32>().ok()
         };
         let own = Library::containing(self.addresses.start).and_then(|library| library.find(name));
-        match (symbols::next(name), own) {
+        match (loader::next(name), own) {
             (Some(global), Some(own))
                 if major(global).zip(major(own)).is_some_and(|(a, b)| a != b) =>
             {
                 Some(own)
             }
-            (global, own) => global.or(own).or_else(|| symbols::hinted(name, "libcudart")),
+            (global, own) => global.or(own).or_else(|| loader::hinted(name, "libcudart")),
         }
     }
 

@@ -10,8 +10,8 @@ use super::books::{Call, Memory};
 use super::runtime::hand_out;
 use super::wrappers::{Function, LIBRARY};
 use super::{Caller, SUCCESS, Status, with_caller};
-use crate::recording;
-use crate::symbols::{self, Lazy, c_name};
+use crate::symbols::{Lazy, c_name};
+use crate::{loader, recording};
 
 /// For a program that has probed for a name and found ours, with no driver behind it.
 const NO_DRIVER: Status = CUresult::CUDA_ERROR_STUB_LIBRARY as Status;
@@ -27,9 +27,14 @@ struct Properties {
 
 impl Properties {
     fn pool(&self) -> Pool {
-        match self.location_kind == CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as c_uint {
-            true => Pool { kind: CudaReserved, device: u8::try_from(self.location).ok() },
-            false => Pool::host(Pinned),
+        const DEVICE: c_uint = CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as c_uint;
+        /// The host, one of its NUMA nodes, or the nearest of those.
+        const HOST: std::ops::RangeInclusive<c_uint> = 2..=4;
+        match self.location_kind {
+            DEVICE => Pool { kind: CudaReserved, device: u8::try_from(self.location).ok() },
+            kind if HOST.contains(&kind) => Pool::host(Pinned),
+            // Newer kinds name a part of a device, such as a locality domain.
+            _ => Pool { kind: CudaReserved, device: current_device() },
         }
     }
 }
@@ -126,7 +131,7 @@ hooks! {
 pub fn current_device() -> Option<u8> {
     static GET_DEVICE: Lazy = Lazy::new();
     let (get_device, mut device) =
-        (GET_DEVICE.get(|| symbols::hinted(c"cuCtxGetDevice", LIBRARY))?, -1);
+        (GET_DEVICE.get(|| loader::hinted(c"cuCtxGetDevice", LIBRARY))?, -1);
     // SAFETY: this is the function's signature, and `device` is valid to write.
     unsafe { get_device.function::<unsafe extern "C" fn(*mut c_int) -> Status>()(&mut device) };
     u8::try_from(device).ok()
@@ -135,7 +140,7 @@ pub fn current_device() -> Option<u8> {
 /// Records which GPU `device` is. The driver's own answer holds whatever `CUDA_VISIBLE_DEVICES`
 /// and `CUDA_DEVICE_ORDER` say. Neither call needs a context.
 pub fn identify(device: u8) -> Option<()> {
-    let find = |name| symbols::hinted(name, LIBRARY);
+    let find = |name| loader::hinted(name, LIBRARY);
     // The second form tells the slices of a GPU apart.
     let (get_uuid, get_name) = (
         find(c"cuDeviceGetUuid_v2").or_else(|| find(c"cuDeviceGetUuid"))?,

@@ -6,16 +6,22 @@
 mod books;
 mod caller;
 mod driver;
+mod failures;
+mod private_pools;
 mod runtime;
+mod thread;
 mod wrappers;
 
 use std::ffi::c_uint;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-pub use books::{State, torch_gave_up, torch_succeeded};
+pub use books::{State, torch_succeeded};
 pub use caller::Caller;
 use cudarc::driver::sys::CUresult;
 use cudarc::runtime::sys::cudaError;
+pub use failures::{torch_gave_up, torch_throws};
+pub use private_pools::follow_private_pools;
+pub use thread::CudaThread;
 pub use wrappers::{wants_to_wrap, wrap};
 
 /// A `cudaError_t` or a `CUresult`. Not cudarc's enums, which newer codes would fall outside of.

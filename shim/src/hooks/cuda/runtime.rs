@@ -1,12 +1,13 @@
-//! The runtime's functions that take or give back memory, or that hand out the driver's.
+//! The runtime's functions that take or give back memory, that hand out the driver's, or that tell
+//! what memory is for.
 
-use std::ffi::{CStr, c_char, c_uint, c_void};
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 
 use cudarc::runtime::sys::{cudaError, cudaExtent, cudaPitchedPtr};
 use memshim_trace::pool::PoolKind::{CudaReserved, Pinned};
 
 use super::books::{Call, Memory};
-use super::{Caller, SUCCESS, Status, wants_to_wrap, with_caller, wrap};
+use super::{Caller, SUCCESS, Status, private_pools, wants_to_wrap, with_caller, wrap};
 use crate::symbols::c_name;
 
 /// For a program that has probed for a name and found ours, with no runtime behind it.
@@ -74,6 +75,13 @@ hooks! {
         |call, real| call.allocate((Memory::Registered, size), real, || (block, size));
     [cudaFreeHost, cudaHostUnregister](block: usize) in "rsi",
         |call, real| call.free(Pinned, block, real);
+
+    [cudaSetDevice](device: c_int) in "rsi",
+        |call, real| call.set_device(device, real());
+    [cudaStreamBeginCapture, cudaStreamBeginCapture_ptsz](stream: usize, mode: c_uint) in "rdx",
+        |_call, real| private_pools::capture_begins(real());
+    [cudaStreamEndCapture, cudaStreamEndCapture_ptsz](stream: usize, graph: usize) in "rdx",
+        |_call, real| private_pools::capture_ends(real());
 
     // CUDA 11 has no `found`. Its register then holds garbage, which is passed on unread.
     [cudaGetDriverEntryPoint, cudaGetDriverEntryPoint_ptsz]

@@ -11,8 +11,8 @@ use memshim_trace::event::BlindSpot;
 
 use super::Caller;
 use super::driver::FUNCTIONS;
-use crate::recording;
-use crate::symbols::{self, Lazy, Symbol};
+use crate::symbols::{Lazy, Symbol};
+use crate::{loader, recording};
 
 /// Part of the driver's file name, and of no runtime's.
 pub const LIBRARY: &str = "libcuda.so";
@@ -39,7 +39,7 @@ impl Function {
     }
 
     pub fn real(&self, slot: usize) -> Option<Symbol> {
-        self.real.get(slot)?.get(|| symbols::hinted(self.exported_name, LIBRARY))
+        self.real.get(slot)?.get(|| loader::hinted(self.exported_name, LIBRARY))
     }
 
     fn wrapper_for(&self, real: Symbol) -> Option<*mut c_void> {

@@ -1,0 +1,131 @@
+//! Records that this process exits, and lets the root wait until the trace is complete.
+//!
+//! Without us the process would be gone by now, so nothing of the job may happen while we take our
+//! time: no thread may run on, and no timer may fire. We therefore do what libc had left to do,
+//! stop the other threads, and end the process ourselves. Where that cannot be done, nothing slow
+//! is done either, and whoever reads the trace waits for the recorder instead.
+
+use std::ffi::{CStr, c_int};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+
+use memshim_recorder::process::{full_sample, own_peak_rss_bytes};
+use memshim_recorder::spool;
+use rustix::process::{WaitId, WaitIdOptions};
+
+use super::threads;
+use crate::recording::Process;
+use crate::say::say;
+use crate::symbols::{self, Symbol};
+
+/// How long the root waits for the trace to be complete, which a copy of the file needs.
+const EXIT_TIMEOUT: Duration = Duration::from_millis(500);
+
+/// The recorder dies with a root that is pid 1, and cannot finish afterwards.
+const INIT_EXIT_TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Exit {
+    /// `exit` has run all other handlers, and has only the streams left to flush.
+    AfterHandlers,
+    /// `_exit`.
+    Immediate,
+}
+
+/// Which exits we may finish ourselves, because no other library has work left to do in them.
+#[derive(Clone, Copy)]
+pub struct LastInLine {
+    after_handlers: bool,
+    immediate: bool,
+}
+
+impl LastInLine {
+    pub fn find() -> Self {
+        let is_ours = |name: &CStr| symbols::global(name).is_some_and(Symbol::is_ours);
+        let is_libcs = |symbol: Symbol| symbol.is_in(|library| library.is_named("libc."));
+        Self {
+            after_handlers: is_ours(c"on_exit"),
+            immediate: symbols::next(c"_exit").is_some_and(is_libcs),
+        }
+    }
+}
+
+pub fn now(code: c_int) -> ! {
+    loop {
+        // SAFETY: ending the process has no preconditions.
+        unsafe { libc::syscall(libc::SYS_exit_group, code) };
+    }
+}
+
+/// It may not return. For `_exit` it takes no lock and allocates nothing, since a signal handler
+/// may be the caller.
+pub fn record(code: c_int, exit: Exit) {
+    let Some(process) = Process::current().filter(|process| process.is_this_process()) else {
+        return;
+    };
+    let (identity, last_in_line) = (&process.file.identity, process.run.last_in_line);
+    let is_root = identity.key == process.run.control.manifest.root;
+    let may_finish = match exit {
+        Exit::AfterHandlers => last_in_line.after_handlers,
+        Exit::Immediate => last_in_line.immediate,
+    };
+    if !may_finish || !(is_root || identity.is_fork) {
+        return tell_recorder(process, code, false);
+    }
+    if exit == Exit::AfterHandlers {
+        unsafe extern "C" {
+            fn fcloseall() -> c_int;
+        }
+        // SAFETY: in glibc this is the very function with which `exit` would go on. It flushes
+        // every stream, and leaves each one usable by the threads that are still running.
+        unsafe { fcloseall() };
+    }
+    threads::block_all_signals();
+    wait_if_another_thread_exits(identity.pid);
+    let is_alone = threads::stop_others();
+    tell_recorder(process, code, is_alone && identity.is_fork);
+    if is_alone && is_root {
+        wait_for_recorder(process);
+    }
+    now(code);
+}
+
+/// The first thread to come here decides the exit code, as it would have without us.
+fn wait_if_another_thread_exits(pid: u32) {
+    static EXITING_PID: AtomicU32 = AtomicU32::new(0);
+    if EXITING_PID.swap(pid, Ordering::Relaxed) == pid {
+        threads::stop_this_one();
+    }
+}
+
+/// A fork child `takes_sample` of itself, because it may have copied most just before it ends.
+fn tell_recorder(process: &Process, code: c_int, takes_sample: bool) {
+    Process::stop();
+    let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+    process.file.set_exit(spool::Exit {
+        code: code as u8,
+        stamp: process.clock.stamp(),
+        peak_rss_bytes: own_peak_rss_bytes(),
+        sample: takes_sample.then(|| full_sample("self")).flatten(),
+        leaves_children: rustix::process::waitid(WaitId::All, peek).is_ok(),
+    });
+    process.run.control.wake_recorder();
+}
+
+fn wait_for_recorder(process: &Process) {
+    let control = &process.run.control;
+    let timeout = if process.file.identity.pid == 1 { INIT_EXIT_TIMEOUT } else { EXIT_TIMEOUT };
+    // The recorder is a fork of this program, whose file cannot be written until it is gone.
+    let is_gone = || control.recorder().is_none_or(|recorder| !recorder.is_alive());
+    super::wait_until(timeout, || {
+        let goes_on_for_others = process.file.is_retired() && !control.is_over();
+        goes_on_for_others || control.failure().is_some() || is_gone()
+    });
+    match control.failure() {
+        Some(failure) => process.run.report_failure(failure),
+        None if !control.is_over() && is_gone() && control.is_first_to_report() => {
+            say!("the recorder was killed; the job is unharmed, and the trace says what it lacks")
+        }
+        None => {}
+    }
+}
