@@ -14,9 +14,12 @@ import pytest
 
 TESTS = Path(__file__).resolve().parent
 ROOT = TESTS.parent
-SHIM = ROOT / "target/release/libmemshim.so"
-MEMANALYZE = ROOT / "target/release/memanalyze"
+# The folder with the two binaries. Another one shows which tests an older build fails.
+BUILD = Path(os.environ.get("TESTED_BUILD", ROOT / "target/release")).resolve()
+SHIM = BUILD / "libmemshim.so"
+MEMANALYZE = BUILD / "memanalyze"
 MIB = 1 << 20
+UNSHARE = ["unshare", *([] if os.geteuid() == 0 else ["--map-root-user"])]
 
 
 def slow_but(values, *quick):
@@ -52,7 +55,7 @@ def start(*command, **variables):
     """Starts the command under the shim, to be talked to by lines."""
     return subprocess.Popen(
         [str(part) for part in command],
-        env=environment(LD_PRELOAD=SHIM, **variables),
+        env=environment(**{"LD_PRELOAD": SHIM, **variables}),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
@@ -77,6 +80,18 @@ def finished(trace="trace.bin"):
     """The summary, once the recorder has seen the last process end."""
     wait_for(lambda: summary(trace, "--top", "0")["state"] == "complete")
     return summary(trace)
+
+
+def notes(found):
+    return " ".join(found["warnings"])
+
+
+def gate(*arguments, trace="trace.bin"):
+    """The outcome of each of `memanalyze check`'s checks."""
+    done = run(MEMANALYZE, "check", trace, "--json", *arguments, check=False)
+    outcomes = [check["outcome"] for check in json.loads(done.stdout)["rows"]]
+    assert done.returncode == (set(outcomes) != {"passed"})
+    return outcomes
 
 
 def rows(found, table, pool, pid=None, device=None):

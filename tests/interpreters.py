@@ -22,8 +22,10 @@ async def install(packages: list[str], prefix: Path) -> None:
 
 
 def make(version: str, prefix: Path) -> None:
-    """Leaves `bin/python` and `bin/python-shared` in `prefix`."""
-    asyncio.run(install([f"python={version}"], prefix))
+    """Leaves `bin/python` and `bin/python-shared` in `prefix`. 3.14t is free-threaded."""
+    is_free_threaded = version.endswith("t")
+    package = "python-freethreading" if is_free_threaded else "python"
+    asyncio.run(install([f"{package}={version.removesuffix('t')}"], prefix))
     library = prefix / "lib" / f"libpython{version}.so"
     link = [str(library), f"-Wl,-rpath,{library.parent}", "-o", str(prefix / "bin/python-shared")]
     subprocess.run(["cc", "-xc", "-", "-xnone", *link], input=LAUNCHER, text=True, check=True)

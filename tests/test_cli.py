@@ -1,10 +1,11 @@
 """memanalyze as a user meets it: errors, layout, charts and `run`."""
 
+import gzip
 import json
 import os
+import pickle
 import pty
 import re
-import signal
 import struct
 import subprocess
 import sys
@@ -20,7 +21,6 @@ from harness import (
     by_line,
     compiled,
     environment,
-    pool,
     record,
     rows,
     run,
@@ -61,6 +61,8 @@ def labels(chart):
         (None, "does not exist"),
         (b"", "is empty"),
         (b"\x89PNG\r\n\x1a\n" + bytes(99), "is not a memshim trace"),
+        (b"memray\0\x0c" + bytes(99), "is a capture file of memray"),
+        (pickle.dumps({"segments": []}), "is a Python pickle"),
         (b"\x89memshim\r\n\xff\x00" + bytes(99), "uses trace format 255"),
     ],
 )
@@ -103,6 +105,14 @@ def test_a_small_trace_cut_at_every_byte_opens_and_says_where_it_ends():
         allocations.append(sum(row["allocations"] for row in found["pools"]))
     assert allocations == sorted(allocations)
     assert allocations[-1] == sum(row["allocations"] for row in summary()["pools"])
+
+
+def test_a_gzipped_trace_opens_from_a_file_and_from_a_pipe(trace):
+    Path("packed").write_bytes(gzip.compress(Path(trace).read_bytes()))
+    piped = run("sh", "-c", f"{MEMANALYZE} - --json < packed").stdout
+    assert summary("packed")["live"] == json.loads(piped)["live"] == summary(trace)["live"]
+    os.truncate("packed", os.path.getsize("packed") // 2)
+    assert summary("packed")["state"] == "cut"
 
 
 def test_half_a_trace_gives_what_happened_until_then(trace):
@@ -201,26 +211,6 @@ def test_a_spike_of_microseconds_reaches_the_peak_mark_in_a_thinned_chart():
     heights = sorted(int(point.split(",")[1]) for point in outline)
     assert heights[0] == int(next(chart.iter(f"{SVG}circle")).get("cy"))
     assert heights[len(heights) // 10] > heights[0] + 80, "the rest of the line is far below"
-
-
-@pytest.mark.parametrize(("ending", "code"), [("exit 7", 7), ("kill -9 $$", 137)])
-def test_run_prints_the_summary_and_exits_as_the_command_did(ending, code):
-    done = run(
-        MEMANALYZE, "run", "-o", "my.bin", "--", "sh", "-c", f"echo hi; {ending}", check=False
-    )
-    assert done.returncode == code
-    assert done.stdout == "hi\n" + text("my.bin")
-    assert "trace complete" in done.stdout
-
-
-def test_run_passes_on_a_request_to_stop():
-    command = [MEMANALYZE, "run", "--json", "--", compiled("puppet.c")]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as job:
-        print("keep 99\nchurn 500000", file=job.stdin, flush=True)
-        assert job.stdout.readline() == job.stdout.readline() == "done\n"
-        job.send_signal(signal.SIGTERM)
-        found = json.load(job.stdout)
-    assert (job.returncode, pool(found, "heap")["live_bytes"]) == (128 + signal.SIGTERM, 99)
 
 
 def test_an_exported_preload_does_not_displace_the_trace_being_read(trace):

@@ -3,9 +3,12 @@
 import csv
 import os
 import pickle
+import pickletools
 import re
 import subprocess
+import sys
 from collections import Counter
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -110,6 +113,23 @@ def test_the_snapshot_replays_to_the_peak_and_ends_with_what_was_alive(planted):
 def test_the_snapshot_of_a_gpu_job_has_its_device():
     found = snapshot(export(TESTS / "traces/format-1.bin", "torch-snapshot"))
     assert [segment["total_size"] for segment in found["segments"]].count(MIB) == 400
+
+
+def test_the_snapshot_has_what_the_web_viewer_needs_for_a_tensor_of_3_gib(standin):
+    record(sys.executable, TESTS / "jobs/gpu_books.py", "large_tensor", STANDIN_MIB=8192, **standin)
+    path = export("trace.bin", "torch-snapshot")
+    # The viewer makes a BigInt of a number that takes more than eight bytes, and then fails.
+    opcodes = list(pickletools.genops(path.read_bytes()))
+    longs = [after - at for (op, _, at), (_, _, after) in pairwise(opcodes) if op.name == "LONG1"]
+    assert longs and max(longs) <= 2 + 8
+    segments, events = {}, snapshot(path)["device_traces"][0]
+    for event in events:
+        assert event["time_us"] > 1.7e15
+        if event["action"] == "segment_alloc":
+            segments[event["addr"]] = event["size"]
+        elif event["action"] == "alloc":
+            assert segments[event["addr"]] == event["size"]
+    assert 3 << 30 in segments.values()
 
 
 def test_folded_stacks_count_each_byte_once(planted):

@@ -14,6 +14,7 @@ from harness import (
     MEMANALYZE,
     SHIM,
     TESTS,
+    UNSHARE,
     compiled,
     environment,
     finished,
@@ -32,7 +33,6 @@ from harness import (
 from puppet import Puppet, heap
 
 FAMILY = TESTS / "jobs/family.py"
-UNSHARE = ["unshare", *([] if os.geteuid() == 0 else ["--map-root-user"])]
 
 
 def keepers(found):

@@ -45,7 +45,7 @@ def test_each_kind_of_holder_is_named_and_the_job_is_untouched(version):
 
 
 def test_with_the_search_turned_off_no_holder_is_named():
-    record(sys.executable, JOB, MEMSHIM_HOLDERS=0)
+    record(sys.executable, JOB, MEMSHIM_HOLDERS="false")
     named = holders(summary())
     assert (len(named), set(named.values())) == (8, {None})
     assert "held by   unknown" in text()

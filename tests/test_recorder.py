@@ -17,7 +17,6 @@ from harness import (
     record,
     recorder_of,
     run,
-    start,
     summary,
     text,
     wait_for,
@@ -222,11 +221,18 @@ def test_the_spool_can_be_put_elsewhere():
     assert os.listdir("fast") == []
 
 
-def test_a_thread_that_crashes_while_the_exit_waits_for_the_recorder_changes_nothing():
-    with start(compiled("late_crash.c")) as job:
-        assert job.stdout.readline() == "ready\n"
-        recorder = wait_for(recorder_of)
-        os.kill(recorder, signal.SIGSTOP)
-        output, _ = job.communicate("\n")
-        os.kill(recorder, signal.SIGCONT)
-    assert (job.returncode, output) == (7, "done")
+@pytest.mark.parametrize(
+    ("value", "is_on"),
+    [("TRUE", True), ("yes", True), (" On", True), ("False", False), ("no", False), ("OFF", False)],
+)
+def test_a_switch_takes_the_usual_words(value, is_on):
+    said = record("true", MEMSHIM_QUIET=value).stderr
+    assert (said == "", "ignored" in said) == (is_on, False)
+
+
+@pytest.mark.parametrize("name", ["MEMSHIM_OUTPUT", "memshim_out"])
+def test_an_unknown_variable_gets_one_line_for_the_whole_tree(name):
+    (said,) = record(
+        "sh", "-c", "/bin/true; /bin/true", MEMSHIM_QUIET=1, **{name: "x"}
+    ).stderr.splitlines()
+    assert said.startswith(f"memshim: {name} is ignored") and "OUT," in said

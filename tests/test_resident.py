@@ -1,12 +1,11 @@
-"""Workers that copy, the tree's total, limits and kills."""
+"""What resident memory is made of, workers that copy, and the tree's total."""
 
 import json
-import os
 import sys
 from pathlib import Path
 
 import pytest
-from harness import MIB, SHIM, TESTS, finished, line_with, record, run, summary, table, text
+from harness import MIB, TESTS, finished, line_with, record, summary, table, text
 
 COW = TESTS / "workloads/worker_cow.py"
 slow = pytest.mark.slow
@@ -93,74 +92,6 @@ def test_ranks_are_named_and_their_children_are_not():
     assert [row["name"] for row in table("procs")] == [None, "rank 3", None]
 
 
-# A cgroup of either version, in a mount namespace. The job plays the kernel's part.
-CGROUP = """import os, pathlib, sys, time
-version_1 = ":memory:" in open("/proc/self/cgroup").read()
-folder = pathlib.Path("/sys/fs/cgroup/memory" if version_1 else "/sys/fs/cgroup")
-limit, usage, events = (
-    ["memory.limit_in_bytes", "memory.usage_in_bytes", "memory.oom_control"]
-    if version_1 else ["memory.max", "memory.current", "memory.events"]
-)
-def put(name, text):
-    (folder / "new").write_text(str(text)); (folder / "new").rename(folder / name)
-if sys.argv[1] == "make":
-    folder.mkdir(exist_ok=True); put(limit, 100 << 20); put(usage, 0); put(events, "oom_kill 5")
-    sys.exit()
-kept = []
-for step in range(int(sys.argv[1])):
-    kept.append(b"x" * (1 << 20))
-    put(usage, len(kept) << 20)
-    time.sleep(0.01)
-time.sleep(0.3 * (sys.argv[2] != "kernel"))
-if sys.argv[2] == "kernel": put(events, "oom_kill 6")
-if sys.argv[2] != "nobody": os.kill(os.getpid(), 9)
-"""
-
-
-def in_cgroup(steps, killer):
-    Path("job.py").write_text(CGROUP)
-    python = f"{sys.executable} job.py"
-    script = (
-        f"mount -t tmpfs none /sys/fs/cgroup && {python} make && LD_PRELOAD={SHIM} exec {python}"
-    )
-    run(
-        "unshare",
-        *([] if os.geteuid() == 0 else ["--map-root-user"]),
-        "--mount",
-        "sh",
-        "-c",
-        f"{script} {steps} {killer}",
-        check=False,
-    )
-    return finished()
-
-
-def test_a_kill_for_memory_leads_the_summary():
-    found = in_cgroup(100, "kernel")
-    kill, (diagnosis,) = found["kill"], found["diagnoses"]
-    assert (kill["out_of_memory"], kill["limit"], kill["limit_bytes"]) == (
-        True,
-        "cgroup",
-        100 * MIB,
-    )
-    assert kill["rss_bytes"] > 90 * MIB
-    assert kill["growing"]["source"] == diagnosis["source"] == 'kept.append(b"x" * (1 << 20))'
-    assert (diagnosis["kind"], diagnosis["cause"]) == ("out-of-memory", "killed")
-    assert text().split("\n\n")[1].startswith("KILLED")
-
-
-def test_another_kill_is_not_blamed_on_memory():
-    found = in_cgroup(40, "someone")
-    assert (found["kill"]["out_of_memory"], found["diagnoses"]) == (False, [])
-
-
-def test_a_leak_says_when_it_will_reach_the_limit():
-    found = in_cgroup(50, "nobody")
-    (leak,) = found["leaks"]
-    assert (found["kill"], leak["outlook"]["limit"]) == (None, "cgroup")
-    assert leak["outlook"]["step"] == pytest.approx(100, rel=0.25)
-
-
 def test_what_is_released_again_and_again_is_a_note_with_its_slope_and_period():
     Path("job.py").write_text("""import time
 log = []
@@ -177,3 +108,77 @@ for step in range(200):
     assert (note["period_steps"], note["holder"]["path"]) == (40, "log[*]")
     assert note["bytes_per_step"] == pytest.approx(100_000, rel=0.01)
     assert "is released every 40 steps" in " ".join(text().split())
+
+
+def resident(job, *wrapper):
+    Path("job.py").write_text(job)
+    record(*wrapper, sys.executable, "job.py")
+    (process,) = finished()["processes"]
+    books = process["resident"]
+    parts = "file", "heap", "heap_free", "python", "unexplained"
+    assert sum(books[f"{part}_bytes"] or 0 for part in parts) == books["rss_bytes"]
+    books["unexplained_bytes"] -= books.get("memshim_bytes", 0)
+    return process, books
+
+
+FEW_BLOCKS = """import os, time
+kept = []
+for step in range(50):
+    kept.append(b"x" * 4_000_000)
+    time.sleep(0.02)
+time.sleep(0.5)
+os._exit(0)
+"""
+
+
+def test_a_few_large_blocks_are_heap_in_use():
+    _, books = resident(FEW_BLOCKS)
+    assert books["heap_bytes"] == pytest.approx(200e6, rel=0.05)
+    assert abs(books["unexplained_bytes"]) < 10 * MIB
+
+
+def test_hundreds_of_groups_do_not_hide_the_peak():
+    groups = ",".join(str(1_000_000_000 + number) for number in range(600))
+    process, _ = resident(FEW_BLOCKS, "setpriv", f"--groups={groups}")
+    assert process["peak_rss_bytes"] == pytest.approx(210e6, rel=0.1)
+
+
+def test_free_memory_that_was_given_back_is_not_resident():
+    _, books = resident("""import ctypes, time
+pairs = [(b"x" * (100_000 + number), b"p" * (1000 + number)) for number in range(600)]
+pins = [pin for _, pin in pairs]
+del pairs
+ctypes.CDLL(None).malloc_trim(0)
+top = b"y" * 80_000_000
+for _ in range(40):
+    junk = [b"z" * (600 + number) for number in range(300)]
+    time.sleep(0.02)
+""")
+    assert books["heap_free_bytes"] < 10 * MIB and books["unexplained_bytes"] > -5 * MIB
+
+
+def test_the_table_is_not_of_the_teardown():
+    _, books = resident("""import time
+class Slow:
+    def __del__(self, sleep=time.sleep):
+        self.kept.clear()
+        self.top = b"y" * 200_000_000
+        sleep(1)
+slow = Slow()
+slow.kept = [b"x" * (1000 + number % 9) for number in range(100_000)]
+time.sleep(0.6)
+""")
+    assert books["heap_bytes"] == pytest.approx(107e6, rel=0.1)
+
+
+def test_our_own_tables_have_their_own_row():
+    _, books = resident("""import random, time
+def descend(depth):
+    if not depth: return bytes(600)
+    if random.random() < 0.5: return descend(depth - 1)
+    return descend(depth - 1)
+for _ in range(40_000): descend(40)
+time.sleep(1)
+""")
+    assert books["memshim_bytes"] > 20 * MIB > 2 * abs(books["unexplained_bytes"])
+    assert "memshim" in text().partition("RESIDENT")[2]

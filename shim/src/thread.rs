@@ -39,6 +39,8 @@ pub struct Thread {
     pub operators: OpenOperators,
     /// The innermost module that is running, or whose backward pass is; else the root.
     pub module: Cell<ContextId>,
+    /// How many calls of modules are open.
+    pub module_depth: Cell<u32>,
     /// A DataLoader is fetching a batch.
     pub loading: Cell<bool>,
     /// The latest stack was inside an optimizer's step, and so many of its scopes are open.

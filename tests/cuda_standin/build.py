@@ -22,9 +22,9 @@ SOURCES = {
     "libcuda": ["driver.c", "driver_memory.c", "books.c"],
     "libcudart": ["runtime.c", "runtime_work.c"],
     "libnvidia-ml": ["nvml.c", "books.c"],
-    "libcublas": ["math.c"],
-    "libcublasLt": ["math.c"],
-    "libcudnn": ["math.c"],
+    "libcublas": ["math.c", "books.c"],
+    "libcublasLt": ["math.c", "books.c"],
+    "libcudnn": ["math.c", "books.c"],
 }
 
 # Where a function belongs whose import names no version.

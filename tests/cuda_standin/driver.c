@@ -1,6 +1,6 @@
 /* Stand-in libcuda.so.1: devices, contexts and the look-up of functions.
  *
- * A context takes $STANDIN_CONTEXT_MIB of its GPU, as a real one does.
+ * A context takes $STANDIN_CONTEXT_MIB of its GPU, as a real one does, and fails without room.
  */
 #include "driver.h"
 
@@ -38,8 +38,11 @@ int gpu_of(int device) {
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
     if (gpu_of(device) < 0)
         return CUDA_ERROR_INVALID_DEVICE;
-    if (!atomic_exchange(&contexts[device], true))
-        books_take(gpu_of(device), setting("STANDIN_CONTEXT_MIB", 0) * MIB);
+    if (!atomic_exchange(&contexts[device], true) &&
+        !books_take(gpu_of(device), setting("STANDIN_CONTEXT_MIB", 0) * MIB)) {
+        contexts[device] = false;
+        return CUDA_ERROR_OUT_OF_MEMORY;
+    }
     *context = (CUcontext)&contexts[device];
     return CUDA_SUCCESS;
 }
@@ -48,6 +51,10 @@ int use_current_device(void) {
     CUcontext context;
     cuDevicePrimaryCtxRetain(&context, current_device);
     return current_device;
+}
+
+bool has_context(int device) {
+    return contexts[device];
 }
 
 CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *active) {

@@ -1,10 +1,14 @@
-/* Stand-in libcuda.so.1: memory. Device memory is address space that cannot be touched. */
+/* Stand-in libcuda.so.1: memory. Device memory is address space that cannot be touched.
+ *
+ * With $STANDIN_SLOW_MS, each call that takes or gives back device memory needs that long.
+ */
 #include "books.h"
 #include "driver.h"
 #include <cuda.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 enum kind { ON_DEVICE, FROM_POOL, MANAGED, PINNED, REGISTERED };
 
@@ -25,6 +29,23 @@ static char *address_space(size_t bytes, int access) {
     return start == MAP_FAILED ? NULL : start;
 }
 
+static void take_time(void) {
+    size_t milliseconds = setting("STANDIN_SLOW_MS", 0);
+    if (milliseconds)
+        usleep(milliseconds * 1000);
+}
+
+static bool take(int device, size_t bytes) {
+    bool fits = books_take(gpu_of(device), bytes);
+    take_time();
+    return fits;
+}
+
+static void give_back(int device, size_t bytes) {
+    take_time();
+    books_give_back(gpu_of(device), bytes);
+}
+
 static bool is_on_device(enum kind kind) {
     return kind == ON_DEVICE || kind == FROM_POOL;
 }
@@ -42,7 +63,7 @@ static void remember(char *start, size_t bytes, int device, enum kind kind) {
 static CUresult allocate(void *result, size_t bytes, int device, enum kind kind) {
     if (bytes == 0)
         return CUDA_ERROR_INVALID_VALUE;
-    if (is_on_device(kind) && !books_take(gpu_of(device), bytes))
+    if (!has_context(device) || (is_on_device(kind) && !take(device, bytes)))
         return CUDA_ERROR_OUT_OF_MEMORY;
     char *start = address_space(bytes, is_on_device(kind) ? PROT_NONE : PROT_READ | PROT_WRITE);
     if (!start)
@@ -67,7 +88,7 @@ static CUresult release(void *start) {
     if (!block)
         return start ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
     if (is_on_device(block->kind))
-        books_give_back(gpu_of(block->device), block->bytes);
+        give_back(block->device, block->bytes);
     if (block->kind != REGISTERED)
         munmap(block->start, block->bytes);
     free(block);
@@ -75,9 +96,10 @@ static CUresult release(void *start) {
 }
 
 CUresult cuMemGetInfo(size_t *free_bytes, size_t *total_bytes) {
+    int device = use_current_device();
     *total_bytes = gpu_size();
-    *free_bytes = gpu_size() - books_used(gpu_of(use_current_device()));
-    return CUDA_SUCCESS;
+    *free_bytes = gpu_size() - books_used(gpu_of(device));
+    return has_context(device) ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
 }
 
 CUresult cuMemAlloc(CUdeviceptr *result, size_t bytes) {
@@ -190,7 +212,7 @@ CUresult cuMemAddressFree(CUdeviceptr start, size_t bytes) {
 
 CUresult cuMemCreate(CUmemGenericAllocationHandle *result, size_t bytes,
                      const CUmemAllocationProp *properties, unsigned long long flags) {
-    if (is_device_memory(properties) && !books_take(gpu_of(properties->location.id), bytes))
+    if (is_device_memory(properties) && !take(properties->location.id, bytes))
         return CUDA_ERROR_OUT_OF_MEMORY;
     struct handle *handle = malloc(sizeof *handle);
     *handle = (struct handle){*properties, bytes};
@@ -201,7 +223,7 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *result, size_t bytes,
 CUresult cuMemRelease(CUmemGenericAllocationHandle released) {
     struct handle *handle = (struct handle *)released;
     if (is_device_memory(&handle->properties))
-        books_give_back(gpu_of(handle->properties.location.id), handle->bytes);
+        give_back(handle->properties.location.id, handle->bytes);
     free(handle);
     return CUDA_SUCCESS;
 }

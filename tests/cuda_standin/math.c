@@ -1,7 +1,10 @@
 /* What torch needs answered by cuBLAS, cuBLASLt and cuDNN. Each of the three gets all of this.
  *
- * Every problem has exactly one algorithm, and it needs no workspace.
+ * Every problem has exactly one algorithm, and it needs no workspace. There are two exceptions:
+ *   $STANDIN_WORKSPACE_MIB  what the first plan of cuDNN needs
+ *   $STANDIN_CUBLAS_MIB     what a handle of cuBLAS takes of GPU 0, through a runtime of its own
  */
+#include "books.h"
 #include <stdint.h>
 #include <string.h>
 
@@ -13,7 +16,9 @@ static int new_handle(void **result) {
 }
 
 int cublasCreate_v2(void **handle) {
-    return new_handle(handle);
+    enum { ALLOC_FAILED = 3 };
+    return books_take(0, setting("STANDIN_CUBLAS_MIB", 0) * MIB) ? new_handle(handle)
+                                                                 : ALLOC_FAILED;
 }
 
 int cublasLtMatmulAlgoGetHeuristic(void *handle, void *operation, void *a, void *b, void *c,
@@ -45,11 +50,14 @@ int cudnnBackendCreateDescriptor(int type, void **descriptor) {
 
 int cudnnBackendGetAttribute(void *descriptor, int attribute, int type, int64_t room,
                              int64_t *count, void *elements) {
-    enum { HEURISTIC_RESULTS = 202, INT64 = 3 };
+    enum { HEURISTIC_RESULTS = 202, PLAN_WORKSPACE_SIZE = 402, INT64 = 3 };
+    static int plans;
     if (count)
         *count = attribute == HEURISTIC_RESULTS || type == INT64;
     if (type == INT64 && room > 0 && elements)
-        *(int64_t *)elements = 0;
+        *(int64_t *)elements = attribute == PLAN_WORKSPACE_SIZE && !plans++
+                                   ? setting("STANDIN_WORKSPACE_MIB", 0) * MIB
+                                   : 0;
     return 0;
 }
 

@@ -4,6 +4,9 @@
  *   absent     it cannot be initialised
  *   nonsense   more memory is used than there is
  *   container  pids are those of another namespace
+ *   mps        the processes are clients of an MPS server, which have a list of their own
+ *
+ * The calls that cost a job something are noted in the file $STANDIN_NVML_LOG.
  */
 #include "books.h"
 #include <stdint.h>
@@ -32,7 +35,22 @@ static bool behaves(const char *how) {
     return behaviour && strcmp(behaviour, how) == 0;
 }
 
+static void note(const char *call) {
+    const char *path = getenv("STANDIN_NVML_LOG");
+    FILE *log = path ? fopen(path, "a") : NULL;
+    if (log) {
+        fprintf(log, "%s\n", call);
+        fclose(log);
+    }
+}
+
+int nvmlShutdown(void) {
+    note("shutdown");
+    return SUCCESS;
+}
+
 int nvmlInit_v2(void) {
+    note("init");
     return behaves("absent") ? DRIVER_NOT_LOADED : SUCCESS;
 }
 
@@ -58,6 +76,7 @@ int nvmlDeviceGetHandleByPciBusId_v2(const char *bus, handle *device) {
 /* Every byte of a UUID is the handle, as in driver.c. */
 int nvmlDeviceGetHandleByUUID(const char *uuid, handle *device) {
     unsigned byte;
+    note("look-up");
     if (sscanf(uuid, "GPU-%2x", &byte) != 1)
         return NOT_FOUND;
     return nvmlDeviceGetHandleByIndex_v2(byte - 1, device);
@@ -74,6 +93,7 @@ int nvmlDeviceGetName(handle device, char *name, unsigned size) {
 }
 
 int nvmlDeviceGetMemoryInfo_v2(handle device, struct memory *memory) {
+    note("memory");
     memory->total = gpu_size();
     memory->reserved = 0;
     memory->used = behaves("nonsense") ? 3 * gpu_size() : books_used((int)device - 1);
@@ -81,19 +101,29 @@ int nvmlDeviceGetMemoryInfo_v2(handle device, struct memory *memory) {
     return SUCCESS;
 }
 
-int nvmlDeviceGetComputeRunningProcesses_v3(handle device, unsigned *count, struct process *list) {
+static int list_processes(handle device, bool is_meant, unsigned *count, struct process *list) {
     unsigned room = *count;
     *count = 0;
     for (int row = 0; row < MAX_PROCESSES; row++) {
         pid_t pid;
         size_t used = books_row(row, (int)device - 1, &pid);
-        if (used && (*count)++ < room)
+        if (is_meant && used && (*count)++ < room)
             list[*count - 1] = (struct process){
                 .pid = (unsigned)pid + (behaves("container") ? 5000000 : 0),
                 .used = behaves("nonsense") ? UINT64_MAX : used,
             };
     }
     return *count > room ? INSUFFICIENT_SIZE : SUCCESS;
+}
+
+int nvmlDeviceGetComputeRunningProcesses_v3(handle device, unsigned *count, struct process *list) {
+    note("list");
+    return list_processes(device, !behaves("mps"), count, list);
+}
+
+int nvmlDeviceGetMPSComputeRunningProcesses_v3(handle device, unsigned *count,
+                                               struct process *list) {
+    return list_processes(device, behaves("mps"), count, list);
 }
 
 /* The first form, which torch asks only to word its out-of-memory error. */

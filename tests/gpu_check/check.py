@@ -4,6 +4,7 @@ It is meant for a real GPU. On the stand-in, the rows that need one say so.
 """
 
 import argparse
+import importlib.util
 import json
 import os
 import shutil
@@ -49,6 +50,11 @@ def expect(what: str, found: object, wanted: object) -> None:
         raise Failed(f"{what}: found {found}, expected {wanted}")
 
 
+def is_torch_compiled() -> bool:
+    torch = importlib.util.find_spec("torch")
+    return bool(torch and torch.cached and os.path.exists(torch.cached))
+
+
 @dataclass
 class Trace:
     truth: Any
@@ -82,6 +88,10 @@ class Machine:
     def run(self, *command: str | Path, code: int = 0, **variables: str) -> Any:
         """The last line of the command's output, as JSON."""
         clean = {k: v for k, v in os.environ.items() if not k.startswith(("MEMSHIM", "PYTORCH_"))}
+        # Without cached bytecode, each import of torch takes several times as long.
+        clean.pop("PYTHONDONTWRITEBYTECODE", None)
+        if not is_torch_compiled():
+            clean["PYTHONPYCACHEPREFIX"] = str(self.folder / "bytecode")
         seconds = min(150, self.deadline - time.monotonic())
         try:
             done = subprocess.run(
@@ -109,7 +119,8 @@ class Machine:
 
 
 def no_context(machine: Machine) -> str:
-    expect("a context before the job made one", machine.survey["had_context"], False)
+    bare = machine.run(sys.executable, JOBS, "survey")
+    expect("devices with a context", machine.survey["contexts"], bare["contexts"])
     return ""
 
 
@@ -149,17 +160,60 @@ def kinds(driver: str, machine: Machine) -> str:
     return ""
 
 
+def expect_free(gpu: Any, truth: Any) -> None:
+    if gpu["free_bytes"] is None:
+        raise Failed("NVML gave no reading")
+    if abs(gpu["free_bytes"] - truth["free"]) > 8 * MIB:
+        raise Failed(f"NVML has {gpu['free_bytes']} bytes free, and CUDA {truth['free']}")
+
+
 def books(machine: Machine) -> str:
     trace = machine.job("books")
     gpu, truth = trace.gpu(0)["end"], trace.truth
     found = [gpu[f"{part}_bytes"] for part in ("tensor", "fragmented", "cached")]
     expect("tensors, fragmented, cached", found, [truth[p] for p in truth if p != "free"])
-    if gpu["free_bytes"] is None:
-        raise Failed("NVML gave no reading")
-    if abs(gpu["free_bytes"] - truth["free"]) > 8 * MIB:
-        raise Failed(f"NVML has {gpu['free_bytes']} bytes free, and CUDA {truth['free']}")
+    expect_free(gpu, truth)
     context = gpu["context_bytes"]
     return "context unknown" if context is None else f"context {context // MIB} MiB"
+
+
+def workspace(machine: Machine) -> str:
+    trace = machine.job("workspace", STANDIN_WORKSPACE_MIB="200")
+    expect("diagnoses", trace.summary["diagnoses"], [])
+    expect_counters(machine, trace)
+    if not trace.truth["refusals"]:
+        raise NotRun("cuDNN asked for no workspace that was too large")
+    retries = sum(row["count"] for row in trace.summary["retries"])
+    expect("retries", retries, trace.truth["refusals"])
+    return "a retry, and no error"
+
+
+def pools(machine: Machine) -> str:
+    if not machine.survey["has_pools"]:
+        raise NotRun("this torch has no MemPool")
+    trace = machine.job("pools")
+    gpu, truth = trace.gpu(0)["end"], trace.truth
+    found = [gpu[f"{part}_bytes"] for part in ("tensor", "private_pool", "cached")]
+    expect("tensors, private pools, cached", found, [truth["tensors"], truth["unused"], 0])
+    expect_free(gpu, truth)
+    return ""
+
+
+def workers(machine: Machine) -> str:
+    trace = machine.job("workers", MEMSHIM_DRIVER="1")
+    expect("batches", trace.truth["batches"], 8)
+    expect_counters(machine, trace)
+    expect("exit codes", [process["exit_code"] for process in trace.summary["processes"]], [0] * 3)
+    expect("processes with a GPU", len({row["pid"] for row in trace.gpus["rows"]}), 1)
+    return ""
+
+
+def nccl(machine: Machine) -> str:
+    machine.need_a_gpu()
+    bare, trace = machine.run(sys.executable, JOBS, "nccl"), machine.job("nccl", MEMSHIM_DRIVER="1")
+    expect("losses", trace.truth["losses"], bare["losses"])
+    expect_counters(machine, trace)
+    return f"same losses, libraries {trace.gpu(0)['end']['other_library_bytes'] // MIB} MiB"
 
 
 def death(job: str, cause: str, marker: str, machine: Machine) -> str:
@@ -220,6 +274,10 @@ def rows() -> dict[str, Callable[[Machine], str]]:
         "the books balance with NVML": books,
         "out of memory by a leak": partial(death, "leak", "leak", "# LEAKS"),
         "out of memory by fragmentation": partial(death, "fragments", "fragmentation", "# ASKS"),
+        "a workspace of cuDNN that does not fit": workspace,
+        "MemPool, also with its own allocator": pools,
+        "workers forked after CUDA has started": workers,
+        "NCCL and DDP": nccl,
         "cudarc client": cudarc,
         "CuPy": partial(peer, "cupy"),
         "JAX": partial(peer, "jax"),

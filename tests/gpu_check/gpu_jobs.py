@@ -45,9 +45,9 @@ def dense() -> nn.Module:
     return nn.Sequential(nn.Linear(512, 4096), nn.ReLU(), nn.Linear(4096, 10))
 
 
-def overreach() -> None:
+def overreach(device: int = 0) -> None:
     try:
-        block(torch.cuda.mem_get_info(0)[1] + MIB)
+        block(torch.cuda.get_device_properties(device).total_memory + MIB, device)
     except RuntimeError:
         return
     sys.exit("a tensor larger than the GPU was granted")
@@ -58,13 +58,25 @@ def counters() -> Truth:
     return {"devices": [[getattr(torch.cuda, name)(d) for name in names] for d in devices()]}
 
 
-def survey() -> Truth:
+def has_context(device: int) -> bool:
     driver, flags, active = ctypes.CDLL("libcuda.so.1"), ctypes.c_uint(), ctypes.c_int()
+    failed = driver.cuDevicePrimaryCtxGetState(device, ctypes.byref(flags), ctypes.byref(active))
+    return not failed and bool(active.value)
+
+
+def survey() -> Truth:
+    """Also says which devices have a context: before their first use, and after the last's."""
     kept.append(torch.ones(9) * 2)
-    failed = driver.cuDevicePrimaryCtxGetState(0, ctypes.byref(flags), ctypes.byref(active))
+    torch.cuda.init()
+    contexts = [[has_context(device) for device in devices()]]
+    for last in devices()[-1:]:
+        kept.append(block(MIB, last))
+        overreach(last)
+        contexts.append([has_context(device) for device in devices()])
     return {
-        "had_context": not failed and bool(active.value),
+        "contexts": contexts,
         "torch": torch.__version__,
+        "has_pools": hasattr(torch.cuda, "use_mem_pool"),
         "gpus": [torch.cuda.get_device_name(device) for device in devices()],
         "peers": [name for name in ("cupy", "jax") if importlib.util.find_spec(name)],
     }
@@ -125,6 +137,67 @@ def books() -> Truth:
     free, _ = torch.cuda.mem_get_info(0)
     time.sleep(2)
     return {"tensors": 32 * MIB, "fragmented": 32 * MIB, "cached": 100 * MIB, "free": free}
+
+
+def workspace() -> Truth:
+    """A convolution that has room for its output, but not for cuDNN's first choice of workspace."""
+    layer, inputs = nn.Conv2d(64, 64, 3, padding=1).cuda(), torch.randn(32, 64, 96, 96, device=0)
+    allowed = torch.cuda.memory_reserved() + inputs.numel() * 4 + 24 * MIB
+    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info(0)[1])
+    with torch.no_grad():
+        kept.extend([layer, inputs, layer(inputs)])
+    return {"refusals": torch.cuda.memory_stats()["num_ooms"], **counters()}
+
+
+def pool_on_the_driver() -> Any:
+    """A MemPool whose segments come straight from the driver, as vLLM's do. It frees none."""
+    driver = ctypes.CDLL("libcuda.so.1")
+
+    def allocate(size: int, _device: int, _stream: int) -> int | None:
+        pointer = ctypes.c_void_p()
+        driver.cuMemAlloc_v2(ctypes.byref(pointer), ctypes.c_size_t(size))
+        return pointer.value
+
+    signature = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_void_p)
+    functions: list[Any] = [signature(allocate), ctypes.CDLL(None).getpid]
+    addresses = [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions]
+    allocator = torch._C._cuda_customAllocator(*addresses)
+    pool = torch.cuda.MemPool(allocator)
+    kept.extend([functions, allocator, pool])
+    return pool
+
+
+def pools() -> Truth:
+    """One MemPool of torch's own with 40 MiB unused, and one with its own allocator."""
+    kept.append(block(20 * MIB))
+    own = torch.cuda.MemPool()
+    with torch.cuda.use_mem_pool(own):
+        block(40 * MIB)
+    with torch.cuda.use_mem_pool(pool_on_the_driver()):
+        kept.extend([own, block(100 * MIB)])
+    free, _ = torch.cuda.mem_get_info(0)
+    time.sleep(2)
+    return {"tensors": torch.cuda.memory_allocated(), "unused": 40 * MIB, "free": free}
+
+
+def workers() -> Truth:
+    """DataLoader workers that are forked after CUDA has started, and pinned batches."""
+    model, data = dense().cuda(), torch.utils.data.TensorDataset(torch.ones(256, 512))
+    loader = torch.utils.data.DataLoader(
+        data, batch_size=32, num_workers=2, pin_memory=True, multiprocessing_context="fork"
+    )
+    batches = sum(len(train(model, batch.cuda(non_blocking=True), 1)) for (batch,) in loader)
+    return {"batches": batches, **counters()}
+
+
+def nccl() -> Truth:
+    """DistributedDataParallel with one rank, which is enough for NCCL to take its buffers."""
+    torch.manual_seed(0)
+    distributed: Any = torch.distributed
+    distributed.init_process_group("nccl", store=distributed.HashStore(), rank=0, world_size=1)
+    model = nn.parallel.DistributedDataParallel(dense().cuda(), device_ids=[0])
+    losses = train(model, torch.randn(64, 512, device=0), 3)
+    return {"losses": losses, **counters()}
 
 
 def share_of_gpu(parts: int) -> int:

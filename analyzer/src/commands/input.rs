@@ -14,17 +14,28 @@ const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 
 /// `-` is standard input.
 pub fn read(path: &Path) -> Result<Trace, OpenError> {
-    let file = File::open(if path == Path::new("-") { Path::new("/dev/stdin") } else { path })?;
-    let status = file.metadata()?;
-    let mut input = BufReader::new(file);
-    if input.fill_buf()?.starts_with(&GZIP_MAGIC) {
-        progress::waiting("reading", || Trace::read(UpToDamage(MultiGzDecoder::new(input))))
-    } else if status.is_file() && path != Path::new("-") {
-        progress::with_bar("reading", Some(status.len()), |bar| {
-            memshim_recorder::open(path, &|at| bar.set_position(at))
-        })
+    let is_stdin = path == Path::new("-");
+    let source = if is_stdin { Path::new("/dev/stdin") } else { path };
+    let status = source.metadata()?;
+    // Even opening a pipe can take a while.
+    if is_stdin || !status.is_file() || is_gzipped(&mut BufReader::new(File::open(path)?))? {
+        return progress::waiting("reading", || read_stream(source));
+    }
+    progress::with_bar("reading", Some(status.len()), |bar| {
+        memshim_recorder::open(path, &|at| bar.set_position(at))
+    })
+}
+
+fn is_gzipped(input: &mut impl BufRead) -> io::Result<bool> {
+    Ok(input.fill_buf()?.starts_with(&GZIP_MAGIC))
+}
+
+fn read_stream(path: &Path) -> Result<Trace, OpenError> {
+    let mut input = BufReader::new(File::open(path)?);
+    if is_gzipped(&mut input)? {
+        Trace::read(UpToDamage(MultiGzDecoder::new(input)))
     } else {
-        progress::waiting("reading", || Trace::read(input))
+        Trace::read(input)
     }
 }
 

@@ -131,6 +131,7 @@ impl Summary {
             unjudged: Vec::new(),
             numbers: HashMap::new(),
         };
+        let job = leaks::Job::of(trace, summary.warnings.last_event_ns);
         for programs in tree
             .iter()
             .filter(|programs| question.pid.is_none_or(|pid| pid == programs[0].identity.pid))
@@ -139,7 +140,7 @@ impl Summary {
                 programs.iter().map(|program| Sites::of(program, symbols)).collect();
             let mut judged = Judged::TooShort;
             for sites in &all_sites {
-                judged = summary.examine(sites);
+                judged = summary.examine(sites, job);
             }
             summary.processes.push(Process::of(&all_sites, judged, trace, question));
         }
@@ -171,8 +172,8 @@ impl Summary {
     }
 
     /// Adds what is wrong with one program.
-    fn examine(&mut self, sites: &Sites<'_>) -> Judged {
-        let (judged, mut leaks, mut recurring) = leaks::find(sites, self.warnings.last_event_ns);
+    fn examine(&mut self, sites: &Sites<'_>, job: leaks::Job) -> Judged {
+        let (judged, mut leaks, mut recurring) = leaks::find(sites, job);
         for cycle in cycles::of(sites) {
             // Each collection leaves a little to an older generation, which is the same fault.
             leaks.retain(|leak| {

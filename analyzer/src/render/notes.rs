@@ -117,8 +117,8 @@ pub fn caveat(caveat: &Caveat) -> String {
             duration(seconds as f64)
         ),
         Caveat::GrewUnjudged { pid } => format!(
-            "pid {pid} piled up memory in your own code, but ended too soon to tell a leak from warm-up. \
-             Let it run for longer."
+            "pid {pid} piled up memory in your own code, but ended too soon to tell a leak from preparing \
+             data. Record it by itself, or let it run for longer."
         ),
         Caveat::UnexplainedGrowth { pid, bytes } => format!(
             "The resident memory of pid {pid} grew steadily by ~{} that no recorded allocation explains. \

@@ -125,6 +125,9 @@ pub fn kill(kill: &Kill) -> Value {
 }
 
 pub fn books(books: &Books) -> Value {
+    // Scripts add up the other five parts, so ours has to lie within one of them.
+    let unexplained_bytes =
+        books.unexplained_bytes.saturating_add_unsigned(books.memshim_bytes.unwrap_or(0));
     json!({
         "seconds": seconds(books.at_ns),
         "rss_bytes": books.rss_bytes,
@@ -133,7 +136,7 @@ pub fn books(books: &Books) -> Value {
         "heap_free_bytes": books.heap_free_bytes,
         "python_bytes": books.python_bytes,
         "memshim_bytes": books.memshim_bytes,
-        "unexplained_bytes": books.unexplained_bytes,
+        "unexplained_bytes": unexplained_bytes,
     })
 }
 

@@ -54,7 +54,13 @@ unsafe extern "C-unwind" fn call(
             let named = keywords.map_or(0, |names| objects.elements(names).count());
             enter(objects, std::slice::from_raw_parts(arguments, (count << 1 >> 1) + named))
         });
-        let output = REAL.get()?(function, arguments, count, keywords);
+        let (real, open_calls) = (REAL.get()?, &Thread::current().module_depth);
+        let depth = open_calls.replace(open_calls.get().wrapping_add(1));
+        let output = real(function, arguments, count, keywords);
+        // Calls end in the reverse of their order, unless the thread has more than one stack.
+        if open_calls.replace(depth) != depth.wrapping_add(1) {
+            recording::blind(BlindSpot::SwitchedStacks);
+        }
         if let Some(entered) = entered {
             leave(entered, Objects::get().zip(output));
         }
@@ -110,10 +116,7 @@ fn leave(entered: Entered, output: Option<(Objects, Object)>) -> Option<()> {
     let Entered { process, part, outer, is_pass, input } = entered;
     // After a fork, these contexts are the parent's.
     Process::current().filter(|now| std::ptr::eq(*now, process))?;
-    // Calls end in the reverse of their order, unless the thread has more than one stack.
-    if Thread::current().module.replace(outer) != part {
-        recording::blind(BlindSpot::SwitchedStacks);
-    }
+    Thread::current().module.set(outer);
     recording::record(None, Event::Return(part));
     let (objects, output) = output?;
     if let Some(input) = input {
