@@ -28,10 +28,12 @@ TORCH = Path(find_spec("torch").origin).parent
 
 
 @pytest.mark.parametrize("repeat", slow_but(range(30), 0))
-@pytest.mark.parametrize("is_stalled", slow_but([False, True], True))
-def test_the_search_for_holders_survives_a_backward_pass_on_another_thread(is_stalled, repeat):
-    stall = [compiled("stall.c", "-shared", "-fPIC")] if is_stalled else []
-    assert record(sys.executable, TESTS / "jobs/racing_backward.py", 10, *stall).stdout == "done\n"
+@pytest.mark.parametrize("delayed", slow_but(["nobody", "searcher", "trainer"], "trainer"))
+def test_the_search_for_holders_survives_a_backward_pass_on_another_thread(delayed, repeat):
+    source = "slow_free.c" if delayed == "trainer" else "stall.c"
+    preload = f"{SHIM}:{compiled(source, '-shared', '-fPIC')}"
+    job = sys.executable, TESTS / "jobs/racing_backward.py", 10, delayed
+    assert record(*job, LD_PRELOAD=preload).stdout == "done\n"
 
 
 def test_holders_are_found_while_another_thread_trains():

@@ -86,7 +86,8 @@ def test_the_gradients_of_a_leaking_line_are_no_part_of_its_leak():
     job += "optimizer = torch.optim.SGD(model.parameters(), lr=0.1)\nfor _ in range(100):\n"
     job += "    optimizer.zero_grad(); out = model(torch.ones(10, 1000)); out.sum().backward()\n"
     job += "    kept.append(out.detach()); optimizer.step()"
-    record(sys.executable, "-c", job)
+    # By luck, the kept outputs can also pin the gradients' holes, which is another finding.
+    record(sys.executable, "-c", job, MALLOC_MMAP_THRESHOLD_=65536)
     (leak,) = summary()["leaks"]
     assert leak["tensors"] == 100
     assert 4e6 <= leak["bytes"] < 8e6, "the gradients are 4 MB, and the BLAS has a buffer there"

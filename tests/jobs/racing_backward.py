@@ -1,6 +1,8 @@
 """The main thread frees a deep graph in backward(), while another thread causes many searches.
 
-usage: racing_backward.py SECONDS [LIBRARY], where the library is programs/stall.c.
+usage: racing_backward.py SECONDS [searcher | trainer]
+
+The word names the thread to delay, with programs/stall.c or programs/slow_free.c preloaded.
 """
 
 import ctypes
@@ -11,13 +13,14 @@ import time
 import torch
 
 M_PERTURB = -6
-ctypes.CDLL(None).mallopt(M_PERTURB, 165)  # Freed memory is overwritten from here on.
+libraries = ctypes.CDLL(None)
+libraries.mallopt(M_PERTURB, 165)  # Freed memory is overwritten from here on.
 is_done, kept = False, []
 
 
 def leak_from_ever_new_lines():
-    for library in sys.argv[2:]:
-        ctypes.CDLL(library).stall_this_thread()
+    if "searcher" in sys.argv:
+        libraries.stall_this_thread()
     lines = []
     while not is_done:
         lines = [*lines[-11:], compile("kept.append(bytes(20000))", f"{len(kept)}.py", "exec")]
@@ -30,6 +33,8 @@ def leak_from_ever_new_lines():
 
 helper = threading.Thread(target=leak_from_ever_new_lines)
 helper.start()
+if "trainer" in sys.argv:
+    libraries.start_resting()
 weight, deadline = torch.ones(2048, requires_grad=True), time.monotonic() + float(sys.argv[1])
 while time.monotonic() < deadline:
     loss = weight

@@ -3,7 +3,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { RUN_NS = 300000, STALL_NS = 3000000 };
+enum { RUN_NS = 100000, STALL_NS = 100000 };
 static timer_t timer;
 
 static void let_run(void) {

@@ -16,6 +16,7 @@ mod numbering;
 mod out_of_memory;
 mod pools;
 pub mod resident;
+mod role;
 mod sites;
 pub mod stacks;
 mod symbols;
@@ -42,6 +43,7 @@ use resident::books::Books;
 use resident::copies::Copies;
 use resident::fragmentation::Fragmentation;
 use resident::kill::Kill;
+use role::{Role, WholeRun};
 use sites::Sites;
 pub use sites::{Frame, Place};
 pub use symbols::Symbols;
@@ -102,6 +104,7 @@ pub struct Process {
     pub books: Option<Books>,
     pub steps: Option<(Signal, u64)>,
     pub judged: Judged,
+    role: Role,
     /// Each pool before the one that lies inside it.
     pub pools: Vec<PoolSummary>,
 }
@@ -131,18 +134,19 @@ impl Summary {
             unjudged: Vec::new(),
             numbers: HashMap::new(),
         };
-        let job = leaks::Job::of(trace, summary.warnings.last_event_ns);
+        let run = WholeRun::of(trace, summary.warnings.last_event_ns);
         for programs in tree
             .iter()
             .filter(|programs| question.pid.is_none_or(|pid| pid == programs[0].identity.pid))
         {
             let all_sites: Vec<_> =
                 programs.iter().map(|program| Sites::of(program, symbols)).collect();
-            let mut judged = Judged::TooShort;
+            let (mut judged, mut role) = (Judged::TooShort, Role::Job);
             for sites in &all_sites {
-                judged = summary.examine(sites, job);
+                role = run.role_of(sites);
+                judged = summary.examine(sites, role);
             }
-            summary.processes.push(Process::of(&all_sites, judged, trace, question));
+            summary.processes.push(Process::of(&all_sites, judged, role, trace, question));
         }
         // Where nothing at all was judged, the verdict itself says so.
         if summary.processes.iter().any(|process| process.judged != Judged::TooShort) {
@@ -172,8 +176,8 @@ impl Summary {
     }
 
     /// Adds what is wrong with one program.
-    fn examine(&mut self, sites: &Sites<'_>, job: leaks::Job) -> Judged {
-        let (judged, mut leaks, mut recurring) = leaks::find(sites, job);
+    fn examine(&mut self, sites: &Sites<'_>, role: Role) -> Judged {
+        let (judged, mut leaks, mut recurring) = leaks::find(sites, role);
         for cycle in cycles::of(sites) {
             // Each collection leaves a little to an older generation, which is the same fault.
             leaks.retain(|leak| {
@@ -201,7 +205,8 @@ impl Summary {
         if leaks.is_empty() && judged == Judged::TooShort && leaks::may_have_leaked(sites) {
             self.unjudged.push(pid);
         }
-        if leaks.is_empty() && self.fragmentation.iter().all(|holes| holes.pid != pid) {
+        let has_holes = self.fragmentation.iter().any(|holes| holes.pid == pid);
+        if leaks.is_empty() && !has_holes && role != Role::Tool {
             let growth = resident::books::unexplained_growth(sites.program);
             self.warnings
                 .caveats
@@ -213,7 +218,7 @@ impl Summary {
     }
 
     /// The process that the text and the charts show in full: the one in the worst trouble, or
-    /// else the largest, of those with tensors if there are any.
+    /// else the largest, of those with tensors if there are any, and a tool only as a last resort.
     pub fn main_process(&self) -> Option<&Process> {
         let in_trouble = self
             .out_of_memory
@@ -227,6 +232,7 @@ impl Summary {
             (
                 Some(process.pid) == in_trouble,
                 process.pools.iter().any(|pool| pool.pool.kind.holds_tensors()),
+                process.role != Role::Tool,
                 process.largest_peak_bytes(),
             )
         })
@@ -280,7 +286,13 @@ fn command_of(program: &Program) -> Vec<String> {
 }
 
 impl Process {
-    fn of(programs: &[Sites<'_>], judged: Judged, trace: &Trace, question: Question) -> Self {
+    fn of(
+        programs: &[Sites<'_>],
+        judged: Judged,
+        role: Role,
+        trace: &Trace,
+        question: Question,
+    ) -> Self {
         let (first, last) = (programs[0].program, programs[programs.len() - 1].program);
         let mut pools = pools::of(programs, question.fold_imports);
         if let Some(kind) = question.pool {
@@ -305,6 +317,7 @@ impl Process {
                 .collect(),
             books: resident::books::of(last),
             judged,
+            role,
             pools,
         }
     }

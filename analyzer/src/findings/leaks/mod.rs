@@ -13,8 +13,7 @@ use std::ops::Range;
 
 use floors::{Axis, Series};
 use holder::Holder;
-use memshim_trace::context::{ContextId, Label};
-use memshim_trace::model::{Program, Trace};
+use memshim_trace::context::ContextId;
 use memshim_trace::pool::{Amount, Pool, PoolKind};
 use memshim_trace::record::How;
 use memshim_trace::steps::Signal;
@@ -22,6 +21,7 @@ use memshim_trace::steps::Signal;
 pub use self::sawtooth::Recurring;
 use super::pools::{is_estimated, sampling_error};
 use super::resident::limits::Outlook;
+use super::role::Role;
 use super::sites::{Place, Sites};
 
 /// Growth below both of these is a trifle.
@@ -86,33 +86,10 @@ pub struct PerStep {
     pub tensors: f64,
 }
 
-/// What tells the job itself from the helpers that it calls.
-#[derive(Clone, Copy)]
-pub struct Job {
-    length_ns: u64,
-    has_python: bool,
-}
-
-impl Job {
-    pub fn of(trace: &Trace, length_ns: u64) -> Self {
-        Self { length_ns, has_python: trace.programs.iter().any(runs_python) }
-    }
-}
-
-fn runs_python(program: &Program) -> bool {
-    program.contexts().iter().any(|context| matches!(context.label, Label::Frame { .. }))
-}
-
-pub fn find(sites: &Sites<'_>, job: Job) -> (Judged, Vec<Leak>, Vec<Recurring>) {
+pub fn find(sites: &Sites<'_>, role: Role) -> (Judged, Vec<Leak>, Vec<Recurring>) {
     let (program, points) = (sites.program, floors::points(sites, u64::MAX));
     let ended_well = program.ending.is_some_and(|ending| ending.how == How::Exit(0));
-    // A compiler or another tool that the job calls builds up its data and exits. That is no loop.
-    let lived_ns = program.last_event_ns.saturating_sub(program.identity.started_ns);
-    let has_tensors = program.pools.keys().any(|pool| pool.kind.holds_tensors());
-    let may_be_helper = ended_well && !has_tensors;
-    let is_helper = may_be_helper && lived_ns < job.length_ns / 2;
-    let is_native_helper = may_be_helper && job.has_python && !runs_python(program);
-    if (is_helper || is_native_helper) && !sites.ran_users_code() {
+    if role == Role::Tool {
         return (Judged::TooShort, Vec::new(), Vec::new());
     }
     let by_step = floors::by_step(sites, points);
@@ -128,7 +105,7 @@ pub fn find(sites: &Sites<'_>, job: Job) -> (Judged, Vec<Leak>, Vec<Recurring>) 
     let all = floors::of(sites, points);
     let leaks = search(sites, &all, &axes, ended_well);
     // A helper of the user's own can be found healthy. If it grows, it may only be preparing data.
-    if is_helper && !leaks.is_empty() {
+    if role == Role::Helper && !leaks.is_empty() {
         return (Judged::TooShort, Vec::new(), Vec::new());
     }
     let recurring =

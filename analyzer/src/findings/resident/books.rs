@@ -106,5 +106,12 @@ pub fn unexplained_growth(program: &Program) -> Option<u64> {
         .unzip();
     let growth = steady::growth(&seconds, &bytes, true)?;
     let kept = steady::kept(&bytes[..=growth.end]);
-    Some(kept[growth.to] - kept[growth.from]).filter(|bytes| *bytes >= LEAST_UNEXPLAINED_BYTES)
+    // New mappings explain their share. Python's arenas are among them, and have their own row.
+    let [mapped_before, mapped_after] = [growth.from, growth.to].map(|index| {
+        let bytes = |pool| super::live_bytes_at(program, pool, (seconds[index] * 1e9) as u64);
+        bytes(Pool::MMAP).saturating_sub(bytes(Pool::PYTHON))
+    });
+    let gained = kept[growth.to] - kept[growth.from];
+    let unexplained = gained.saturating_sub(mapped_after.saturating_sub(mapped_before));
+    (unexplained >= LEAST_UNEXPLAINED_BYTES).then_some(unexplained)
 }

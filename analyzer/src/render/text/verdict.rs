@@ -16,7 +16,10 @@ pub fn verdict(page: &mut Page, summary: &Summary, rows: usize) {
         let is_sure = main.is_some_and(|main| main.judged != Judged::TooShort)
             && summary.warnings.lost_events == 0
             && summary.warnings.hiding_place().is_none();
-        let (heading, grounds) = words::no_leak(main, &summary.warnings);
+        let (heading, mut grounds) = words::no_leak(main, &summary.warnings);
+        if summary.fragmentation.iter().any(|holes| holes.pins.is_some()) {
+            grounds += ", apart from the one that is named above";
+        }
         page.gap();
         page.paragraph(if is_sure { GOOD } else { DOUBTFUL }, &heading.to_uppercase(), &grounds);
     }
