@@ -86,7 +86,9 @@ def test_a_short_process_that_leaks_in_the_users_code_does_not_pass():
 
 
 def test_a_short_process_of_the_users_that_is_healthy_passes():
-    Path("healthy.py").write_text("kept = [bytes(1 << 20) for _ in range(9)]\n" + HEALTHY.format(300))
+    Path("healthy.py").write_text(
+        "kept = [bytes(1 << 20) for _ in range(9)]\n" + HEALTHY.format(300)
+    )
     record("sh", "-c", f"{sys.executable} healthy.py; sleep 4")
     assert gate("--no-leaks") == ["passed"]
 

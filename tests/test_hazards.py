@@ -25,6 +25,7 @@ from harness import (
     recorder_of,
     rows,
     run,
+    start,
     summary,
     table,
     text,
@@ -180,6 +181,25 @@ def test_no_process_outlasts_a_job_that_exits(puppet):
     recorder = recorder_of()
     puppet.end()
     assert not is_running(recorder)
+
+
+def test_a_fork_never_finds_the_loaders_lock_taken_by_the_shim():
+    record(compiled("rude.c"), "fork-beside-look-ups")
+
+
+def test_reallocarray_goes_to_an_allocator_that_is_in_front_of_us():
+    record(compiled("rude.c"), "reallocarray", LD_PRELOAD=f"libtcmalloc_minimal.so.4:{SHIM}")
+
+
+def test_pythons_teardown_does_not_sleep_once_the_recorder_is_gone():
+    job = "input(); kept = [bytes(1000) for _ in range(50_000)]\n"
+    job += "for _ in range(2_000_000): bytes(1000)"
+    running = start(sys.executable, "-c", job)
+    os.kill(wait_for(recorder_of), signal.SIGKILL)
+    running.stdin.write("\n")
+    _, status, usage = os.wait4(running.pid, 0)
+    assert status == 0
+    assert usage.ru_nvcsw < 25_000, "that is a sleep for every other block that it freed"
 
 
 def test_a_killed_recorder_gets_one_line_even_if_nothing_was_lost():

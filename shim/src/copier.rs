@@ -47,6 +47,16 @@ impl Memory for Direct {
     }
 }
 
+/// Asks the kernel whether each word is mapped before it loads it. It suits a few words of a
+/// structure that another thread may free, since freed memory seldom leaves the address space.
+pub struct Probed;
+
+impl Memory for Probed {
+    fn word(&mut self, address: usize) -> Option<usize> {
+        crate::peek::try_word(address, 0)
+    }
+}
+
 /// It has two descriptors, so keep it only for one piece of work.
 pub struct Copier {
     pipe: (OwnedFd, OwnedFd),

@@ -19,6 +19,7 @@ use elf::symbol::SymbolTable;
 use libc::Elf64_Phdr;
 use rustix::mm::{MprotectFlags, mprotect};
 
+use crate::fork_gate;
 use crate::peek::PAGE_BYTES;
 
 /// A library that stays loaded for `'a`. The main program is one too, and has an empty path.
@@ -73,6 +74,7 @@ fn for_each(mut visitor: Visitor<'_>) {
         }
     }
 
+    let _no_fork = fork_gate::hold();
     // SAFETY: `visitor` outlives the call, and `visit` reads it as the same type.
     unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut visitor).cast()) };
 }

@@ -17,6 +17,7 @@ mod allocator;
 mod context;
 mod copier;
 mod errno;
+mod fork_gate;
 mod holders;
 mod hooks;
 mod image;

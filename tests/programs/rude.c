@@ -2,6 +2,7 @@
  * starts or becomes keeps one block of 1,234 bytes. */
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <pthread.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
@@ -49,6 +50,26 @@ static void fork_in_handler(int signal) {
     reap(child);
 }
 
+static void *look_up_for_ever(void *unused) {
+    while (dlsym(RTLD_DEFAULT, "malloc"))
+        continue;
+    return NULL;
+}
+
+/* Each child needs the loader's lock, which the other thread must not have had at the fork. */
+static void fork_beside_look_ups(void) {
+    pthread_t thread;
+    pthread_create(&thread, NULL, look_up_for_ever, NULL);
+    for (int i = 0; i < 200; i++) {
+        pid_t child = fork();
+        if (child == 0) {
+            alarm(10);
+            _exit(!dlopen("libm.so.6", RTLD_NOW));
+        }
+        reap(child);
+    }
+}
+
 int main(int argc, char **argv) {
     pid_t child;
     if (strcmp(argv[1], "descriptors") == 0) {
@@ -71,6 +92,11 @@ int main(int argc, char **argv) {
         signal(SIGALRM, SIG_IGN);
     } else if (strcmp(argv[1], "wait-for-all") == 0) {
         EXPECT(wait(NULL) == -1);
+    } else if (strcmp(argv[1], "fork-beside-look-ups") == 0) {
+        fork_beside_look_ups();
+    } else if (strcmp(argv[1], "reallocarray") == 0) {
+        for (int i = 1; i < 1000; i++)
+            free(reallocarray(malloc(i), 2, i));
     } else if (strcmp(argv[1], "dlsym") == 0) {
         EXPECT(dlerror() == NULL);
         _exit(!((void *(*)(size_t))dlsym(RTLD_DEFAULT, "malloc"))(1234));

@@ -134,7 +134,9 @@ fn end_script(pen: &mut Pen<'_>) {
         }
     }
     steps::script_ends(pen);
-    if pen.write(Event::ScriptEnd) {
-        pen.process.script_ended.store(true, Relaxed);
+    if !pen.write(Event::ScriptEnd) {
+        pen.process.file.count_lost(None);
     }
+    // Set even if the event was lost, or every free of the teardown would sleep here.
+    pen.process.script_ended.store(true, Relaxed);
 }

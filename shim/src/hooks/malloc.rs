@@ -5,6 +5,7 @@ use std::ptr::null_mut;
 
 use crate::next::{self, Functions};
 use crate::recording::heap;
+use crate::symbols::Lazy;
 use crate::thread::Thread;
 use crate::{allocator, errno, symbols};
 
@@ -135,8 +136,12 @@ pub unsafe extern "C" fn reallocarray(old: *mut c_void, count: usize, size: usiz
         errno::set(libc::ENOMEM);
         return null_mut();
     };
-    // SAFETY: this is what reallocarray is defined to do.
-    unsafe { realloc(old, bytes) }
+    // An allocator in front of us may lack this function, and the block is then that allocator's.
+    static PROGRAMS_REALLOC: Lazy = Lazy::new();
+    type Realloc = unsafe extern "C" fn(*mut c_void, usize) -> *mut c_void;
+    let found = PROGRAMS_REALLOC.get(|| symbols::global(c"realloc"));
+    // SAFETY: this is what reallocarray is defined to do, and the type is that of realloc.
+    unsafe { found.map_or(realloc as Realloc, |found| found.function())(old, bytes) }
 }
 
 #[unsafe(no_mangle)]

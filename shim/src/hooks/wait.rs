@@ -16,6 +16,8 @@ fn record(pid: pid_t, how: Option<How>) {
         && Process::current().is_some()
     {
         let _errno = errno::Keep::new();
+        // It may also have interrupted `free` or `fork`, which hold the allocator's locks.
+        let _no_allocator_calls = Thread::current().in_allocator.raise();
         recording::record(None, Event::Note(Note::ChildEnded { pid: pid as u32, how }));
     }
 }

@@ -78,11 +78,13 @@ fn make_room(process: &'static Process, lane: &mut Lane<'static>, stamp: u64) ->
             control.wake_recorder();
         }
         if wrote != Wrote::Everything {
-            // On the shared lane, its events could not follow each other without stamps.
-            if Thread::current().place.has_seat() {
-                Thread::current().stamps.claim(&process.alone);
-            }
             process.publish_table_bytes();
+            // On the shared lane, its events could not follow each other without stamps. And it
+            // must not wait for malloc's locks, since a thread that has one may wait for the lane.
+            if !Thread::current().place.has_seat() {
+                return true;
+            }
+            Thread::current().stamps.claim(&process.alone);
             // Here it costs nothing for each event, and comes oftener the more the heap is used.
             if let Some(heap) = process.heap_books.read_if_due() {
                 lane.write(stamp, Event::Note(Note::Heap(heap)));

@@ -50,7 +50,11 @@ impl Samples {
 
     #[inline]
     pub fn has(&self, address: usize) -> bool {
-        may_be_one(address) && self.lock().contains_key(&address)
+        may_be_one(address) && {
+            // A signal handler that allocates must not ask for the lock again.
+            let _busy = crate::thread::Thread::current().busy.raise();
+            self.lock().contains_key(&address)
+        }
     }
 
     /// False if there is no room.

@@ -22,6 +22,7 @@ use memshim_trace::pool::PoolKind;
 
 use crate::context::native;
 use crate::context::python::Python;
+use crate::fork_gate;
 use crate::recording::{self, Process, heap};
 use crate::say::say;
 use crate::thread::Thread;
@@ -78,6 +79,7 @@ pub fn has_begun() -> bool {
 
 pub fn on_load() {
     extern "C" fn in_fork_child() {
+        fork_gate::after_fork_in_child();
         Process::forget_parent();
         // At once, so that the recorder knows of this process even if its parent exits first.
         begin(None);
@@ -89,8 +91,9 @@ pub fn on_load() {
     }
     start::export(RUN.get());
     crate::hooks::register_exit_handler();
-    // SAFETY: the handler stays loaded for good.
-    unsafe { libc::pthread_atfork(None, None, Some(in_fork_child)) };
+    let (before, in_parent) = (fork_gate::before_fork, fork_gate::after_fork_in_parent);
+    // SAFETY: the handlers stay loaded for good.
+    unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_fork_child)) };
 }
 
 fn wait_until(limit: Duration, done: impl Fn() -> bool) {

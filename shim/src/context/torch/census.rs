@@ -176,7 +176,7 @@ impl Models {
             let is_recent = told.counted.is_some_and(|(at, _)| now - at < PERIOD);
             (told.passes.is_power_of_two() || !is_recent).then_some(())?;
         } else if !Thread::current().operators.is_empty()
-            && objects.attribute(module, c"_graph").is_some()
+            && objects.without_gc(|| objects.attribute(module, c"_graph").is_some())
         {
             // A graph that the compiler has made is no model.
             return None;

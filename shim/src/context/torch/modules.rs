@@ -15,7 +15,7 @@ pub use super::census::Models;
 use super::tensor::Tensor;
 use crate::context::python::objects::{Object, Objects, Vectorcall};
 use crate::context::steps;
-use crate::copier::Direct;
+use crate::copier::Probed;
 use crate::recording::{self, Process};
 use crate::thread::Thread;
 
@@ -95,7 +95,7 @@ fn enter(objects: Objects, arguments: &[Object]) -> Option<Entered> {
         for input in inputs.iter().take(if is_pass { WIDEST } else { 0 }) {
             any_tensor(objects, *input, DEEPEST, &mut |object| {
                 let tensor = Tensor::of(objects, object);
-                let memory = &mut of_this_call();
+                let memory = &mut Probed;
                 let extent =
                     |tensor: Tensor| tensor.data(memory).zip(tensor.shape(memory)?.bytes());
                 if let Some((data, bytes)) = tensor.and_then(extent) {
@@ -140,14 +140,7 @@ fn first_shape(objects: Objects, values: impl IntoIterator<Item = Object>) -> Op
     let mut first = None;
     let mut keep = |tensor| first.replace(tensor).is_none();
     values.into_iter().any(|value| any_tensor(objects, value, DEEPEST, &mut keep));
-    Tensor::of(objects, first?)?.shape(&mut of_this_call())
-}
-
-/// For the tensors that go into or come out of the call that this thread is making.
-fn of_this_call() -> Direct {
-    // SAFETY: a tensor keeps its storage and its sizes alive until it is given others. The call
-    // itself reads them, so the job cannot let another thread do that now.
-    unsafe { Direct::new() }
+    Tensor::of(objects, first?)?.shape(&mut Probed)
 }
 
 /// Passes the tensors in `value` to `found` until that returns true.

@@ -4,8 +4,8 @@
 //! and the layout is the one among those of torch 2.0 to 2.16 under which it shows them.
 
 use std::sync::OnceLock;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use memshim_trace::event::BlindSpot;
 use memshim_trace::shape::{MAX_RANK, Shape};
@@ -46,8 +46,10 @@ pub struct Tensor(usize);
 /// Call it with a tensor that has just been made, in `shape`, with its data at `data`.
 #[inline]
 pub fn learn(tensor: usize, shape: Shape, data: usize) {
-    if LAYOUT.get().is_none() && shape.elements() > 1 && shape.sizes().len() <= INLINE_RANK {
-        // No waiting for another thread: a fork may have left it behind.
+    static HAS_BEGUN: AtomicBool = AtomicBool::new(false);
+    let is_suitable = || shape.elements() > 1 && shape.sizes().len() <= INLINE_RANK;
+    // Only one thread ever sets it. A second would wait for the first, which a fork may have lost.
+    if !HAS_BEGUN.load(Relaxed) && is_suitable() && !HAS_BEGUN.swap(true, Relaxed) {
         _ = LAYOUT.set(calibrate(tensor, shape, data));
         if layout().is_none() {
             recording::blind_for_good(BlindSpot::UnknownTensors);

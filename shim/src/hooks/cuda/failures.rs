@@ -205,8 +205,9 @@ pub fn torch_throws(message: &[u8]) {
     };
     let error = match said {
         Said::Rejected(size) => {
-            // torch has compared the request with the GPU's size, and so there is a context.
-            let free_and_total = caller.free_and_total();
+            // If torch gives a size, it has compared that with the GPU's, and so there is a context.
+            let free_and_total =
+                if size > 0 { caller.free_and_total() } else { free_and_total(caller, device) };
             Error {
                 driver_refused: false,
                 free_and_total,
