@@ -7,9 +7,9 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
 use memshim_trace::pool::PoolKind;
 
-use crate::findings::gate::Budget;
-use crate::findings::stacks::Moment;
-use crate::findings::tensors::alive::When;
+use memshim_analysis::tensors::alive::When;
+use memshim_analysis::views::gate::Budget;
+use memshim_analysis::views::stacks::Moment;
 
 /// Explains a job's memory: what leaks, what made the peak and what was alive at the end.
 #[derive(Parser)]
@@ -116,12 +116,30 @@ pub enum Command {
     },
     /// Move a killed run's last events into its trace, so that the file can be copied alone
     Seal { trace: PathBuf },
+    /// Print the JSON Schema of what a command gives with --json
+    Schema {
+        #[arg(default_value = "summary", ignore_case = true)]
+        command: JsonCommand,
+    },
     /// Print the completions for a shell
     Completions { shell: clap_complete::Shell },
 }
 
+#[derive(Clone, Copy, ValueEnum)]
+pub enum JsonCommand {
+    Summary,
+    Live,
+    Ops,
+    Modules,
+    Steps,
+    Procs,
+    Gpus,
+    Diff,
+    Check,
+}
+
 /// What follows `memanalyze` in the example of each command.
-const EXAMPLES: [(&str, &str); 15] = [
+const EXAMPLES: [(&str, &str); 16] = [
     ("run", "-o job.bin -- python train.py --epochs 3"),
     ("live", "trace.bin --at step:3"),
     ("ops", "trace.bin --step 2"),
@@ -136,6 +154,7 @@ const EXAMPLES: [(&str, &str); 15] = [
     ("watch", "trace.bin"),
     ("doctor", "--python .venv/bin/python"),
     ("seal", "trace.bin"),
+    ("schema", "live"),
     ("completions", "bash > ~/.local/share/bash-completion/completions/memanalyze"),
 ];
 
@@ -167,7 +186,7 @@ pub struct Export {
     #[arg(short, long, value_name = "PATH")]
     pub output: PathBuf,
     /// The moment that folded stacks show
-    #[arg(long, value_name = "WHEN", default_value = "peak", ignore_case = true)]
+    #[arg(long, value_name = "WHEN", default_value = "peak", ignore_case = true, value_parser = peak_or_end())]
     pub at: Moment,
     #[command(flatten)]
     pub only: Only,
@@ -261,6 +280,11 @@ fn pool_parser() -> impl TypedValueParser<Value = PoolKind> {
             .find(|kind| kind.name().eq_ignore_ascii_case(&name))
             .ok_or("no such pool")
     })
+}
+
+fn peak_or_end() -> impl TypedValueParser<Value = Moment> {
+    PossibleValuesParser::new(["peak", "end"])
+        .map(|name| if name.eq_ignore_ascii_case("peak") { Moment::Peak } else { Moment::End })
 }
 
 fn budget(text: &str) -> Result<Budget, String> {

@@ -1,12 +1,12 @@
-//! memanalyze: reads a trace into `findings`, which are plain data, and has `render` show them.
+//! memanalyze: each command asks `memshim_analysis`, makes one of the `pages`, and `render`s it.
 
 #![forbid(unsafe_code)]
 
 mod cli;
 mod commands;
-mod findings;
 #[cfg(test)]
 mod fuzz;
+mod pages;
 mod render;
 
 use std::process::ExitCode;
@@ -25,7 +25,7 @@ fn main() -> ExitCode {
     let cli =
         Cli::from_arg_matches(&cli::command().get_matches()).unwrap_or_else(|error| error.exit());
     ExitCode::from(dispatch(cli).unwrap_or_else(|error| {
-        commands::complain(&error);
+        commands::output::complain(&error);
         TROUBLE
     }))
 }
@@ -56,6 +56,7 @@ fn dispatch(cli: Cli) -> anyhow::Result<u8> {
         Command::Watch { trace } => commands::watch::watch(&trace),
         Command::Doctor { python } => commands::doctor::doctor(python.as_deref()),
         Command::Seal { trace } => commands::seal::seal(&trace),
+        Command::Schema { command } => commands::schema::schema(command),
         Command::Completions { shell } => commands::completions(shell),
     };
     done.map(|()| 0)

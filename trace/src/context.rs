@@ -1,11 +1,9 @@
 //! Contexts: what the program was doing when it allocated a block.
 //!
-//! The contexts of a program form a tree. A path from the root reads like a traceback: Python
+//! The contexts of a program descriptor a tree. A path from the root reads like a traceback: Python
 //! frames from the outermost in, then the module, then the operator. A block names one node.
 
 use serde::{Deserialize, Serialize};
-
-use crate::holder::Link;
 
 /// A program has at most this many contexts, and as many names.
 pub const MAX_CONTEXTS: u32 = 1 << 21;
@@ -18,7 +16,18 @@ pub const MAX_NAME_BYTES: usize = 1024;
 
 /// A node of the tree. Ids count up from 1 in the order of definition.
 #[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    bytemuck::Zeroable,
 )]
 pub struct ContextId(pub u32);
 
@@ -52,11 +61,11 @@ pub enum Label {
     Backing,
     /// Stands for the outer frames of a stack that was too deep to keep whole.
     FramesLeftOut,
-    /// The innermost module that is running. It names a node that is a `Part`.
+    /// The innermost module that is running. It names a node that is a `ModulePath`.
     Module(ContextId),
     /// A module, under the one that it is a part of. A whole model lies under the root, and its
     /// name only tells it from others of its class.
-    Part { name: NameId, class: NameId },
+    ModulePath { name: NameId, class: NameId },
     /// A node of autograd's graph. It lies under the operator that made it, where that is known.
     Backward(NameId),
     /// A `record_function` scope. It lies under the root, and no block names it.
@@ -78,6 +87,26 @@ impl Label {
     pub fn is_backing(self) -> bool {
         matches!(self, Self::Backing | Self::PrivatePool)
     }
+}
+
+/// How a holder's path goes on from its parent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Link {
+    /// A path begins with one of these three: a running function, a module, or the attribute
+    /// through which an object that nothing else reaches refers to itself.
+    Function,
+    Module,
+    Cycle,
+    /// An attribute, or a variable of the function or module.
+    Attribute,
+    /// The value of a small dict under this name.
+    Key,
+    /// Any element of a container.
+    Item,
+    /// A reference that has no name.
+    Inside,
+    /// A tensor's autograd graph.
+    Graph,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

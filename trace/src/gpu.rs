@@ -51,7 +51,7 @@ pub enum Purpose {
 
 /// One process's memory on one device, at one moment.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Books {
+pub struct DeviceUsage {
     pub at_ns: u64,
     pub tensor_bytes: u64,
     /// The segments that have a tensor in them, leaving out those of private pools.
@@ -70,7 +70,7 @@ pub struct Books {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct OutOfMemory {
     pub failure: Failure,
-    pub books: Books,
+    pub usage: DeviceUsage,
     pub largest_gap_bytes: u64,
     pub segment_count: u64,
     /// Those with the most free bytes, and of equals the largest.
@@ -112,10 +112,10 @@ pub struct Reading {
 pub enum GpuRecord {
     Identity(Identity),
     /// `peak` is when most was reserved, and of those moments the one with most tensors.
-    Books {
+    DeviceUsage {
         device: u8,
-        peak: Books,
-        now: Books,
+        peak: DeviceUsage,
+        now: DeviceUsage,
     },
     Reading {
         device: u8,

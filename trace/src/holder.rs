@@ -8,28 +8,8 @@ use serde::{Deserialize, Serialize};
 use crate::context::ContextId;
 use crate::pool::{Amount, Pool};
 
-/// How a path goes on from its parent.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Link {
-    /// A path begins with one of these three: a running function, a module, or the attribute
-    /// through which an object that nothing else reaches refers to itself.
-    Function,
-    Module,
-    Cycle,
-    /// An attribute, or a variable of the function or module.
-    Attribute,
-    /// The value of a small dict under this name.
-    Key,
-    /// Any element of a container.
-    Item,
-    /// A reference that has no name.
-    Inside,
-    /// A tensor's autograd graph.
-    Graph,
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Reach {
+pub enum ScanScope {
     /// From the variables of running functions and of the script.
     Near,
     /// Also from every module and class, and among cycles that wait for the collector.
@@ -37,7 +17,7 @@ pub enum Reach {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Look {
+pub struct HolderScan {
     pub at_ns: u64,
     pub took_ns: u64,
     pub rows: Vec<Found>,

@@ -5,24 +5,28 @@
 //!                                    file -> thin -> a smaller file
 //! ```
 
+mod arch;
 pub mod context;
+pub mod coverage;
 pub mod event;
 pub mod file;
 pub mod fold;
 pub mod gpu;
 pub mod holder;
+mod interval;
 pub mod model;
 pub mod module;
 pub mod origin;
 pub mod pool;
+mod program;
 pub mod record;
 pub mod resident;
 pub mod ring;
 pub mod shape;
 pub mod size;
 pub mod steps;
-pub mod story;
 pub mod switch;
+pub mod tensor_log;
 pub mod thin;
 pub mod wire;
 

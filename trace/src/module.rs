@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::shape::Shape;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Fact {
+pub enum ModuleInfo {
     Size(Size),
     /// The first tensor that a call took, and the first that it gave.
     Shapes {

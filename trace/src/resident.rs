@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::context::ContextId;
-use crate::record::ProgramId;
+use crate::program::ProgramId;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Resident {

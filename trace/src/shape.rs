@@ -5,7 +5,19 @@ use serde::{Deserialize, Serialize};
 /// A tensor with more dimensions has no known shape.
 pub const MAX_RANK: usize = 8;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    bytemuck::Zeroable,
+)]
 pub struct Shape {
     /// The number of a `c10::ScalarType`.
     pub dtype: u8,

@@ -1,17 +1,16 @@
-//! Steps: the rounds of a job's loop, counted by the best signal that it gives.
+//! Steps: the rounds of a job's loop, counted by the best step source that it gives.
 
 use serde::{Deserialize, Serialize};
 
 use crate::context::ContextId;
-use crate::record::Interval;
 
-/// A signal with fewer ticks may belong to the job's set-up.
-const LEAST_TICKS: u64 = 5;
-const MOST_SIGNALS: usize = 256;
+/// A step source with fewer ticks may belong to the job's set-up.
+const MIN_TICKS: u64 = 5;
+const MAX_SOURCES: usize = 256;
 
 /// Something that ticks at the end of a step, best first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub enum Signal {
+pub enum StepSource {
     Optimizer,
     /// The job is done with a batch of a DataLoader.
     Loader,
@@ -19,20 +18,23 @@ pub enum Signal {
     Model,
     /// A frame has gone back, to this context or to another of that frame.
     Loop(ContextId),
-    /// A signal that a newer memshim added. Its ticks are not counted.
+    /// A step source that a newer memshim added. Its ticks are not counted.
     Unknown,
 }
 
-pub fn add_ticks(counts: &mut Vec<(Signal, u64)>, more: impl IntoIterator<Item = (Signal, u64)>) {
-    for (signal, ticks) in more {
-        match counts.iter_mut().find(|(own, _)| *own == signal) {
+pub fn add_ticks(
+    counts: &mut Vec<(StepSource, u64)>,
+    more: impl IntoIterator<Item = (StepSource, u64)>,
+) {
+    for (source, ticks) in more {
+        match counts.iter_mut().find(|(own, _)| *own == source) {
             Some((_, own)) => *own = own.saturating_add(ticks),
-            None => counts.push((signal, ticks)),
+            None => counts.push((source, ticks)),
         }
     }
 }
 
-/// The ticks of each signal so far.
+/// The ticks of each step source so far.
 #[derive(Clone, Debug, Default)]
 pub struct Tally {
     counts: Vec<Count>,
@@ -41,7 +43,7 @@ pub struct Tally {
 
 #[derive(Clone, Copy, Debug)]
 struct Count {
-    signal: Signal,
+    source: StepSource,
     ticks: u64,
     first_ns: u64,
     last_ns: u64,
@@ -55,20 +57,20 @@ impl Count {
 }
 
 impl Tally {
-    /// Returns the signal's ticks in all, or 0 if there are too many signals to count this one.
-    pub fn add(&mut self, signal: Signal, ticks: u64, at_ns: u64) -> u64 {
+    /// Returns the step source's ticks in all, or 0 if there are too many step sources to count this one.
+    pub fn add(&mut self, source: StepSource, ticks: u64, at_ns: u64) -> u64 {
         self.pass_time(at_ns);
-        if let Some(count) = self.counts.iter_mut().find(|count| count.signal == signal) {
+        if let Some(count) = self.counts.iter_mut().find(|count| count.source == source) {
             count.longest_wait_ns = count.longest_wait_ns.max(at_ns.saturating_sub(count.last_ns));
             (count.ticks, count.last_ns) = (count.ticks.saturating_add(ticks), at_ns);
             return count.ticks;
         }
-        let is_full = self.counts.len() >= MOST_SIGNALS && matches!(signal, Signal::Loop(_));
-        if is_full || signal == Signal::Unknown {
+        let is_full = self.counts.len() >= MAX_SOURCES && matches!(source, StepSource::Loop(_));
+        if is_full || source == StepSource::Unknown {
             return 0;
         }
         self.counts.push(Count {
-            signal,
+            source,
             ticks,
             first_ns: at_ns,
             last_ns: at_ns,
@@ -77,10 +79,11 @@ impl Tally {
         ticks
     }
 
-    pub fn pass_interval(&mut self, interval: &Interval) {
-        self.pass_time(if interval.script_ran { interval.end_ns } else { 0 });
-        for &(signal, ticks) in &interval.ticks {
-            self.add(signal, ticks, interval.end_ns);
+    /// Counts the ticks of an interval that ends at `end_ns`. Time passes only while a script runs.
+    pub fn pass_interval(&mut self, ticks: &[(StepSource, u64)], end_ns: u64, script_ran: bool) {
+        self.pass_time(if script_ran { end_ns } else { 0 });
+        for &(source, ticks) in ticks {
+            self.add(source, ticks, end_ns);
         }
     }
 
@@ -88,47 +91,46 @@ impl Tally {
         self.now_ns = self.now_ns.max(now_ns);
     }
 
-    pub fn ticks(&self, signal: Signal) -> u64 {
-        self.count(signal).map_or(0, |count| count.ticks)
+    pub fn ticks(&self, source: StepSource) -> u64 {
+        self.count(source).map_or(0, |count| count.ticks)
     }
 
     /// A loop does not go back after its last round.
-    pub fn steps(&self, signal: Signal) -> u64 {
-        self.ticks(signal).saturating_add(u64::from(matches!(signal, Signal::Loop(_))))
+    pub fn steps(&self, source: StepSource) -> u64 {
+        self.ticks(source).saturating_add(u64::from(matches!(source, StepSource::Loop(_))))
     }
 
-    pub fn signals(&self) -> impl Iterator<Item = Signal> + '_ {
-        self.counts.iter().map(|count| count.signal)
+    pub fn sources(&self) -> impl Iterator<Item = StepSource> + '_ {
+        self.counts.iter().map(|count| count.source)
     }
 
-    /// Whether the signal went on for a `part`th, at least, of the time since it began.
-    pub fn lasted(&self, signal: Signal, part: u64) -> bool {
-        self.count(signal).is_some_and(|count| {
+    /// Whether the step source went on for a `part`th, at least, of the time since it began.
+    pub fn lasted(&self, source: StepSource, part: u64) -> bool {
+        self.count(source).is_some_and(|count| {
             count.span_ns().saturating_mul(part) >= self.now_ns.saturating_sub(count.first_ns)
         })
     }
 
-    /// The optimizer if there is one. Else the best signal that is not dwarfed by another, so that
+    /// The optimizer if there is one. Else the best step source that is not dwarfed by another, so that
     /// a short pass over the data does not stand for the main loop. Of loops, the outermost.
-    pub fn best(&self) -> Option<Signal> {
-        if self.ticks(Signal::Optimizer) > 0 {
-            return Some(Signal::Optimizer);
+    pub fn best(&self) -> Option<StepSource> {
+        if self.ticks(StepSource::Optimizer) > 0 {
+            return Some(StepSource::Optimizer);
         }
-        let is_loop = |count: &Count| matches!(count.signal, Signal::Loop(_));
+        let is_loop = |count: &Count| matches!(count.source, StepSource::Loop(_));
         let regular = self.counts.iter().filter(|count| {
             // A frame that allocates only when a table doubles seems to go round ever more slowly.
             let is_even = count.ticks > 64 || count.longest_wait_ns <= count.span_ns() / 5 * 2;
-            count.ticks >= LEAST_TICKS
-                && (!is_loop(count) || is_even && self.lasted(count.signal, 4))
+            count.ticks >= MIN_TICKS && (!is_loop(count) || is_even && self.lasted(count.source, 4))
         });
         let longest_ns = regular.clone().map(Count::span_ns).max().unwrap_or(0);
         let lasting = regular.filter(|count| count.span_ns() >= longest_ns / 4);
         let few = self.counts.iter().filter(|count| !is_loop(count) && count.ticks >= 2);
-        lasting.map(|count| count.signal).min().or(few.map(|count| count.signal).min())
+        lasting.map(|count| count.source).min().or(few.map(|count| count.source).min())
     }
 
-    fn count(&self, signal: Signal) -> Option<&Count> {
-        self.counts.iter().find(|count| count.signal == signal)
+    fn count(&self, source: StepSource) -> Option<&Count> {
+        self.counts.iter().find(|count| count.source == source)
     }
 }
 
@@ -136,12 +138,12 @@ impl Tally {
 mod tests {
     use super::*;
 
-    /// Each signal ticks `ticks` times, evenly from `from` to `to`.
-    fn best(signals: &[(Signal, u64, u64, u64)], end: u64) -> Option<Signal> {
+    /// Each step source ticks `ticks` times, evenly from `from` to `to`.
+    fn best(sources: &[(StepSource, u64, u64, u64)], end: u64) -> Option<StepSource> {
         let mut tally = Tally::default();
-        for &(signal, ticks, from, to) in signals {
+        for &(source, ticks, from, to) in sources {
             (1..=ticks)
-                .for_each(|tick| _ = tally.add(signal, 1, from + (to - from) * tick / ticks));
+                .for_each(|tick| _ = tally.add(source, 1, from + (to - from) * tick / ticks));
         }
         tally.pass_time(end);
         tally.best()
@@ -149,7 +151,7 @@ mod tests {
 
     #[test]
     fn the_best_signal_is_the_one_that_stands_for_the_main_loop() {
-        use Signal::*;
+        use StepSource::*;
         let (outer, inner) = (Loop(ContextId(1)), Loop(ContextId(2)));
         assert_eq!(best(&[(Loader, 99, 0, 990), (Optimizer, 1, 0, 5)], 1000), Some(Optimizer));
         assert_eq!(best(&[(Loader, 9, 0, 990), (Model, 99, 0, 990)], 1000), Some(Loader));

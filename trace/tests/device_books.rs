@@ -24,7 +24,7 @@ proptest! {
     /// Each wish makes a tensor if there is room for it, and else frees the one in its way.
     #[test]
     fn busy_segments_and_the_largest_gap_equal_a_recount(
-        wishes in proptest::collection::vec((0..PAGES * PAGE, 1..25u64), 0..40),
+        requests in proptest::collection::vec((0..PAGES * PAGE, 1..25u64), 0..40),
         expandable: bool,
     ) {
         let mut fold = Fold::new(ProgramId(0), 0, u64::MAX);
@@ -37,7 +37,7 @@ proptest! {
         fold.apply(0, Event::Allocate { pool: reserved, address: 1000, size: 7, context });
 
         let mut owners = [None; (PAGES * PAGE) as usize];
-        for (address, size) in wishes {
+        for (address, size) in requests {
             // Only in an expandable segment can a tensor cross from page to page.
             let limit = if expandable { PAGES * PAGE } else { (address / PAGE + 1) * PAGE };
             let size = size.min(limit - address);
@@ -63,7 +63,7 @@ proptest! {
         let busy = owners.chunks(PAGE as usize).filter(|page| page.iter().any(Option::is_some));
         let segments = owners.chunks(if expandable { owners.len() } else { PAGE as usize });
         let gaps = segments.flat_map(|segment| segment.split(Option::is_some)).map(<[_]>::len);
-        prop_assert_eq!(found.books, gpu.end);
+        prop_assert_eq!(found.usage, gpu.end);
         prop_assert_eq!(gpu.end.tensor_bytes, owners.iter().flatten().count() as u64);
         prop_assert_eq!(gpu.end.busy_segment_bytes, busy.count() as u64 * PAGE);
         prop_assert_eq!((gpu.end.segment_bytes, gpu.end.reserved_bytes), (PAGES * PAGE, PAGES * PAGE + 7));

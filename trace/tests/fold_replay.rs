@@ -9,8 +9,8 @@ use memshim_trace::fold::{Blocks, Fold};
 use memshim_trace::model::{State, Trace};
 use memshim_trace::pool::{Amount, Pool, PoolKind};
 use memshim_trace::record::{Finish, Program, ProgramId, Record};
-use memshim_trace::steps::Signal;
-use memshim_trace::story::Entry;
+use memshim_trace::steps::StepSource;
+use memshim_trace::tensor_log::Entry;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -120,7 +120,7 @@ impl Naive {
                 }
             }
             Action::FailedResize { pool, address } => vec![
-                Event::Lift { kind: pool.kind, address, thread: THREAD },
+                Event::PendingRelease { kind: pool.kind, address, thread: THREAD },
                 Event::Restore { thread: THREAD },
             ],
             Action::Map { address, size, context } => {
@@ -130,15 +130,20 @@ impl Naive {
             }
             Action::Unmap { address, size } => {
                 self.mapped.retain(|byte, _| !(address..address + size).contains(byte));
-                vec![Event::LiftRange { kind: PoolKind::Mmap, address, size, thread: THREAD }]
+                vec![Event::PendingRangeRelease {
+                    kind: PoolKind::Mmap,
+                    address,
+                    size,
+                    thread: THREAD,
+                }]
             }
             Action::FailedUnmap { address, size } => vec![
-                Event::LiftRange { kind: PoolKind::Mmap, address, size, thread: THREAD },
+                Event::PendingRangeRelease { kind: PoolKind::Mmap, address, size, thread: THREAD },
                 Event::Restore { thread: THREAD },
             ],
             Action::Step => {
                 self.steps += u64::from(self.at_script_end.is_none());
-                vec![Event::Tick(Signal::Optimizer)]
+                vec![Event::Tick(StepSource::Optimizer)]
             }
             Action::ScriptEnd => {
                 self.at_script_end = self.at_script_end.take().or(Some(self.contents()));
@@ -210,13 +215,13 @@ proptest! {
         let trace = Trace::read(&record(&actions, &mut naive).0[..]).unwrap();
         let program = &trace.programs[0];
         prop_assert_eq!(trace.state, State::Finished(Finish::ByRecorder));
-        prop_assert_eq!(program.ticks.steps(Signal::Optimizer), naive.steps);
+        prop_assert_eq!(program.ticks.steps(StepSource::Optimizer), naive.steps);
         prop_assert!(program.pools.keys().eq(naive.allocated.keys()));
 
         let (mut tensors, mut highs) = (Vec::new(), BTreeMap::new());
-        for entry in program.story.last().entries() {
+        for entry in program.tensor_log.last().entries() {
             match entry {
-                Entry::Made(form) => tensors.push(Some(program.story.last().opening.forms[form as usize])),
+                Entry::Made(descriptor) => tensors.push(Some(program.tensor_log.last().keyframe.descriptors[descriptor as usize])),
                 Entry::Freed { ago, .. } => {
                     let number = tensors.len() - ago as usize;
                     prop_assert!(tensors[number].take().is_some());
@@ -224,9 +229,9 @@ proptest! {
                 _ => continue,
             }
             for pool in program.pools.keys().filter(|pool| pool.kind.holds_tensors()) {
-                let alive = tensors.iter().flatten().filter(|form| form.pool == *pool);
+                let alive = tensors.iter().flatten().filter(|descriptor| descriptor.pool == *pool);
                 let high = highs.entry(*pool).or_insert(0);
-                *high = alive.map(|form| form.size).sum::<u64>().max(*high);
+                *high = alive.map(|descriptor| descriptor.size).sum::<u64>().max(*high);
             }
         }
         for (pool, high) in highs {
@@ -267,7 +272,7 @@ proptest! {
         let [whole, thin] = [file.clone(), thinned(&thinned(&file))].map(|file| Trace::read(&file[..]).unwrap());
         let (whole, thin) = (&whole.programs[0], &thin.programs[0]);
         agree(thin, &naive)?;
-        prop_assert_eq!(thin.ticks.steps(Signal::Optimizer), naive.steps);
+        prop_assert_eq!(thin.ticks.steps(StepSource::Optimizer), naive.steps);
         prop_assert!(thin.history.points().len() < 140);
         let lowest = |program: &memshim_trace::model::Program, until_ns: u64| {
             let late = program.history.points().iter().filter(|point| point.end_ns > until_ns);
@@ -339,9 +344,9 @@ fn thinning_keeps_a_spike_and_a_dip_of_one_event() {
     let trace = Trace::read(&record(&actions, &mut Naive::default()).0[..]).unwrap();
     let points = trace.programs[0].history.points();
     assert!((1024..=2048).contains(&points.len()));
-    let mut steps = 0..points[0].ticks(Signal::Optimizer);
+    let mut steps = 0..points[0].ticks(StepSource::Optimizer);
     for point in &points[1..] {
-        steps = steps.end..steps.end + point.ticks(Signal::Optimizer);
+        steps = steps.end..steps.end + point.ticks(StepSource::Optimizer);
         let has = |step| steps.contains(&step);
         let heap = &point.pools[0];
         assert_eq!(heap.high_bytes, if has(7_777) { 5100 } else { 101 });

@@ -2,18 +2,21 @@
 //!
 //! The files never change. If this fails, the format has, and old traces no longer mean the same.
 
+use memshim_trace::context::Link;
 use memshim_trace::context::{Context, ContextId, Function, Label, NameId};
-use memshim_trace::event::BlindSpot;
+use memshim_trace::coverage::{BlindSpot, TorchCheck};
 use memshim_trace::file::Reader;
-use memshim_trace::gpu::{self, Books, GpuRecord, Request};
-use memshim_trace::holder::{Collected, Found, Holding, Link, Look};
-use memshim_trace::module::{Fact, Size, Weight};
+use memshim_trace::gpu::{self, DeviceUsage, GpuRecord, Request};
+use memshim_trace::holder::{Collected, Found, HolderScan, Holding};
+use memshim_trace::module::{ModuleInfo, Size, Weight};
 use memshim_trace::pool::{Amount, Pool, PoolKind};
 use memshim_trace::record::*;
-use memshim_trace::resident::{Cgroup, CgroupId, Copied, Heap, Machine, Resident, Sample, Shares};
+use memshim_trace::resident::{
+    Cgroup, CgroupId, Copied, Heap, Machine, Overhead, Resident, Sample, Shares,
+};
 use memshim_trace::shape::Shape;
-use memshim_trace::steps::Signal;
-use memshim_trace::story::{Chapter, Entry, Form, Opening};
+use memshim_trace::steps::StepSource;
+use memshim_trace::tensor_log::{Entry, Keyframe, LogChunk, TensorDescriptor};
 
 /// Every number is different, so that no two fields can change places unnoticed.
 fn format_1() -> Vec<Record> {
@@ -25,7 +28,7 @@ fn format_1() -> Vec<Record> {
         Label::Frame { function, line: 9 },
         Label::Operator(NameId(3)),
         Label::Backing,
-        Label::Part { name: NameId(1), class: NameId(2) },
+        Label::ModulePath { name: NameId(1), class: NameId(2) },
         Label::Module(ContextId(5)),
         Label::Backward(NameId(3)),
         Label::Mark(NameId(1)),
@@ -47,7 +50,8 @@ fn format_1() -> Vec<Record> {
         name: NameId(1),
         class: NameId(2),
     }));
-    let signals = [Signal::Optimizer, Signal::Loader, Signal::Model, Signal::Loop(context)];
+    let sources =
+        [StepSource::Optimizer, StepSource::Loader, StepSource::Model, StepSource::Loop(context)];
     let kinds = [
         PoolKind::Heap,
         PoolKind::Mmap,
@@ -73,13 +77,13 @@ fn format_1() -> Vec<Record> {
             at_peak: Some(amount(32)),
         }],
     };
-    let books = |at_ns| Books {
+    let usage = |at_ns| DeviceUsage {
         at_ns,
         tensor_bytes: at_ns + 1,
         busy_segment_bytes: at_ns + 2,
         segment_bytes: at_ns + 3,
         reserved_bytes: at_ns + 4,
-        ..Books::default()
+        ..DeviceUsage::default()
     };
     let request = Request { device: 1, size: 50, context };
     let reading = gpu::Reading {
@@ -100,7 +104,7 @@ fn format_1() -> Vec<Record> {
             expandable: false,
             free_and_total: Some((57, 58)),
         },
-        books: books(60),
+        usage: usage(60),
         largest_gap_bytes: 65,
         segment_count: 66,
         segments: vec![gpu::Segment {
@@ -118,6 +122,7 @@ fn format_1() -> Vec<Record> {
             spool: b"spool".into(),
             host: b"host".into(),
             generation: 120,
+            started_unix_ns: None,
         }),
         Record::Program(Program {
             number: 4,
@@ -128,6 +133,7 @@ fn format_1() -> Vec<Record> {
             started_ns: 8,
             is_fork: true,
             rank: Some(75),
+            launch: Launch::default(),
         }),
         Record::Names(id, ["job.py", "step", "Job.step", "aten::mul"].map(Vec::from).into()),
         Record::Contexts(
@@ -138,20 +144,24 @@ fn format_1() -> Vec<Record> {
         Record::Lost(id, kinds.map(Some).into_iter().chain([None]).zip(10..).collect()),
         Record::Untraced(18),
     ];
-    records.extend([None, Some(Mark::Tick(Signal::Model)), Some(Mark::ScriptEnd)].map(|mark| {
-        Record::Interval(
-            id,
-            Interval {
-                start_ns: 34,
-                end_ns: 35,
-                mark,
-                ticks: signals.into_iter().zip(76..).collect(),
-                script_ran: true,
-                pools: vec![change.clone()],
-                merged_weight: Some(121),
+    records.extend(
+        [None, Some(IntervalEnd::Tick(StepSource::Model)), Some(IntervalEnd::ScriptEnd)].map(
+            |mark| {
+                Record::Interval(
+                    id,
+                    Interval {
+                        start_ns: 34,
+                        end_ns: 35,
+                        mark,
+                        ticks: sources.into_iter().zip(76..).collect(),
+                        script_ran: true,
+                        pools: vec![change.clone()],
+                        merged_weight: Some(121),
+                    },
+                )
             },
-        )
-    }));
+        ),
+    );
     records.extend(
         [
             BlindSpot::UnknownPython,
@@ -172,7 +182,7 @@ fn format_1() -> Vec<Record> {
     records.extend(
         [
             GpuRecord::Identity(gpu::Identity { device: 1, uuid: [37; 16], name: NameId(2) }),
-            GpuRecord::Books { device: 1, peak: books(40), now: books(45) },
+            GpuRecord::DeviceUsage { device: 1, peak: usage(40), now: usage(45) },
             GpuRecord::Reading { device: 1, reading },
             GpuRecord::OutOfMemory(out_of_memory),
             GpuRecord::Retry { request, withdraws: true },
@@ -180,7 +190,7 @@ fn format_1() -> Vec<Record> {
         .map(|record| Record::Gpu(id, record)),
     );
     records.extend(
-        [How::Exit(71), How::Exec, How::Vanished].map(|how| {
+        [ExitKind::Exit(71), ExitKind::Exec, ExitKind::Vanished].map(|how| {
             Record::Ended(id, Ending { at_ns: Some(72), how, peak_rss_bytes: Some(73) })
         }),
     );
@@ -192,10 +202,10 @@ fn format_1() -> Vec<Record> {
 
 fn about_tensors(id: ProgramId, context: ContextId) -> [Record; 5] {
     let (shape, module) = (Shape::new(6, &[80, 81]), ContextId(5));
-    let chapter = Chapter {
+    let chunk = LogChunk {
         end_ns: 82,
         made: 83,
-        forms: vec![Form { pool: Pool::CPU_TENSORS, size: 84, context, shape }],
+        descriptors: vec![TensorDescriptor { pool: Pool::CPU_TENSORS, size: 84, context, shape }],
         weights: vec![(85, Weight { module, is_parameter: true, shape })],
         entries: vec![
             Entry::Made(0),
@@ -203,27 +213,27 @@ fn about_tensors(id: ProgramId, context: ContextId) -> [Record; 5] {
             Entry::Input { ago: 87 },
             Entry::Call(context),
             Entry::Return(module),
-            Entry::Tick(Signal::Loader),
+            Entry::Tick(StepSource::Loader),
             Entry::ScriptEnd,
             Entry::Repeat { back: 2, count: 88 },
         ],
     };
     let size = Size { parameters: 89, parameter_bytes: 90, buffer_bytes: 91 };
-    let opening = Opening {
+    let keyframe = Keyframe {
         at_ns: 122,
         position: 123,
         operators: 124,
         made: 125,
-        ticks: vec![(Signal::Model, 126)],
-        forms: chapter.forms.clone(),
+        ticks: vec![(StepSource::Model, 126)],
+        descriptors: chunk.descriptors.clone(),
         alive: vec![(127, 0)],
     };
     [
-        Record::Volume(id, opening),
+        Record::LogSection(id, keyframe),
         Record::Reduced(id),
-        Record::Story(id, chapter),
-        Record::Module(id, module, Fact::Size(size)),
-        Record::Module(id, module, Fact::Shapes { input: shape, output: None }),
+        Record::TensorLog(id, chunk),
+        Record::Module(id, module, ModuleInfo::Size(size)),
+        Record::Module(id, module, ModuleInfo::Shapes { input: shape, output: None }),
     ]
 }
 
@@ -235,7 +245,7 @@ fn about_causes(id: ProgramId, context: ContextId) -> [Record; 6] {
     let cgroup =
         Cgroup { id: CgroupId(0), used_bytes: 100, limit_bytes: Some(101), oom_kills: Some(102) };
     [
-        Record::Look(id, Look { at_ns: 103, took_ns: 104, rows }),
+        Record::HolderScan(id, HolderScan { at_ns: 103, took_ns: 104, rows }),
         Record::Collected(
             id,
             Collected { start_ns: 105, end_ns: 106, rows: vec![(pool, context, amount(107))] },
@@ -262,9 +272,93 @@ fn about_causes(id: ProgramId, context: ContextId) -> [Record; 6] {
     ]
 }
 
+/// The records of format 1, and after them every field and variant that format 2 added.
+fn format_2() -> Vec<Record> {
+    let (id, context) = (ProgramId(0), ContextId(4));
+    let request = Request { device: 130, size: 131, context };
+    let usage = DeviceUsage {
+        private_segment_bytes: 132,
+        private_tensor_bytes: 133,
+        outside_tensor_bytes: 134,
+        ..DeviceUsage::default()
+    };
+    let reading = gpu::Reading {
+        at_ns: 135,
+        index: None,
+        used_bytes: 136,
+        free_bytes: 137,
+        reserved_bytes: 138,
+        own_bytes: None,
+        sibling_bytes: 139,
+    };
+    let launch = Launch { job_id: Some("job".into()), world_size: Some(140) };
+    let overhead = Some(Overhead { table_bytes: 141, ring_bytes: 142 });
+    let cgroups = [143, 144].map(|id| Cgroup { id: CgroupId(id), ..Cgroup::default() }).into();
+    let mut records = format_1();
+    records.extend([
+        Record::Run(Run { started_unix_ns: Some(145), ..Run::default() }),
+        Record::Program(Program { launch, ..Program::default() }),
+        Record::Contexts(id, vec![Context { parent: context, label: Label::PrivatePool }]),
+        Record::Status(id, ExitKind::Signal(146)),
+        Record::Gpu(id, GpuRecord::Withdrawn(request)),
+        Record::Gpu(id, GpuRecord::DeviceUsage { device: 147, peak: usage, now: usage }),
+        Record::Gpu(id, GpuRecord::Reading { device: 148, reading }),
+        Record::Resident(id, Resident::Sample(Sample { overhead, ..Sample::default() })),
+        Record::Resident(id, Resident::Joined { at_ns: 149, cgroup: CgroupId(150) }),
+        Record::Machine(Machine { cgroups, ..Machine::default() }),
+    ]);
+    records.extend([gpu::Purpose::Block, gpu::Purpose::Context, gpu::Purpose::Library].map(
+        |purpose| {
+            let failure = gpu::Failure {
+                request,
+                driver_refused: false,
+                expandable: false,
+                free_and_total: None,
+                purpose,
+                segment_bytes: Some(151),
+            };
+            let (largest_gap_bytes, segment_count, segments) = (152, 153, Vec::new());
+            let error =
+                gpu::OutOfMemory { failure, usage, largest_gap_bytes, segment_count, segments };
+            Record::Gpu(id, GpuRecord::OutOfMemory(error))
+        },
+    ));
+    let spots = [
+        BlindSpot::LibraryPoolCache,
+        BlindSpot::PythonBypassesMalloc,
+        BlindSpot::PythonMemoryUnseen,
+        BlindSpot::PythonFoundLate,
+        BlindSpot::SwitchedStacks,
+        BlindSpot::NoResidentDetail,
+    ];
+    let checks = [
+        TorchCheck::Callbacks,
+        TorchCheck::CallbackList,
+        TorchCheck::Version,
+        TorchCheck::TensorLayout,
+        TorchCheck::NodeNumber,
+    ];
+    records.extend(spots.map(|spot| Record::Blind(id, spot)));
+    records.extend(checks.map(|check| Record::SelfTest(id, check, true)));
+    records
+}
+
+fn read(file: &[u8]) -> Vec<Record> {
+    let mut reader = Reader::new(file).unwrap();
+    std::iter::from_fn(|| reader.next_frame().unwrap().ok()).flatten().collect()
+}
+
 #[test]
 fn every_record_of_format_1_reads_as_it_was_written() {
-    let mut reader = Reader::new(&include_bytes!("format-1-records.bin")[..]).unwrap();
-    let frames = std::iter::from_fn(|| reader.next_frame().unwrap().ok());
-    assert_eq!(frames.flatten().collect::<Vec<_>>(), format_1());
+    assert_eq!(read(include_bytes!("format-1-records.bin")), format_1());
+}
+
+#[test]
+fn every_record_of_format_2_reads_as_it_was_written() {
+    memshim_trace::file::Writer::create(
+        std::fs::File::create("tests/format-2-records.bin").unwrap(),
+    )
+    .append(&format_2())
+    .unwrap(); // ONCE
+    assert_eq!(read(include_bytes!("format-2-records.bin")), format_2());
 }

@@ -7,7 +7,7 @@ use loom::sync::{Arc, Mutex};
 use loom::thread;
 use memshim_trace::event::Event;
 use memshim_trace::pool::PoolKind;
-use memshim_trace::ring::{Cursor, Geometry, Harvest, Lane, Ring, Word, Wrote};
+use memshim_trace::ring::{Advance, Cursor, Geometry, Lane, Ring, RingSnapshot, Word};
 
 struct Checked(AtomicU64);
 
@@ -62,7 +62,7 @@ impl World {
         let mut write = |address| {
             let (stamp, event) = (self.now(), Event::Release { kind: PoolKind::Heap, address });
             lane.write(stamp, event)
-                || (lane.advance(&self.ring()) != Wrote::Everything && lane.write(stamp, event))
+                || (lane.advance(&self.ring()) != Advance::RingFull && lane.write(stamp, event))
         };
         addresses.iter().copied().filter(|address| write(*address)).collect()
     }
@@ -70,14 +70,14 @@ impl World {
     /// One round of the recorder, less the freeing.
     fn read(&self, cursor: &mut Cursor, seen: &mut Vec<u64>) {
         let horizon = self.now();
-        let mut harvest = Harvest::default();
-        harvest.copy(&self.ring(), cursor);
-        merge(&mut harvest, cursor, horizon, seen);
+        let mut snapshot = RingSnapshot::default();
+        snapshot.copy(&self.ring(), cursor);
+        merge(&mut snapshot, cursor, horizon, seen);
     }
 }
 
-fn merge(harvest: &mut Harvest, cursor: &mut Cursor, horizon: u64, seen: &mut Vec<u64>) {
-    let garbled = harvest.merge(cursor, horizon, |_, event| match event {
+fn merge(snapshot: &mut RingSnapshot, cursor: &mut Cursor, horizon: u64, seen: &mut Vec<u64>) {
+    let garbled = snapshot.merge(cursor, horizon, |_, event| match event {
         Event::Release { address, .. } => seen.push(address),
         other => panic!("nobody wrote {other:?}"),
     });
@@ -155,7 +155,7 @@ fn the_file_and_a_copy_of_the_ring_hold_every_event_once() {
         let mut lane = Lane::default();
         lane.advance(&world.ring());
         lane.write(world.now(), Event::Release { kind: PoolKind::Heap, address: 1 });
-        assert_eq!(lane.advance(&world.ring()), Wrote::Everything);
+        assert_eq!(lane.advance(&world.ring()), Advance::RingFull);
 
         let file = Arc::new(Mutex::new((Cursor::default(), Vec::new())));
         let committed = file.clone();
@@ -168,10 +168,10 @@ fn the_file_and_a_copy_of_the_ring_hold_every_event_once() {
         let writer = spawn(&world, |world| world.write(&[2]));
 
         let horizon = world.now();
-        let mut harvest = Harvest::default();
-        harvest.copy(&world.ring(), &Cursor::default());
+        let mut snapshot = RingSnapshot::default();
+        snapshot.copy(&world.ring(), &Cursor::default());
         let (mut cursor, mut seen) = file.lock().unwrap().clone();
-        merge(&mut harvest, &mut cursor, horizon, &mut seen);
+        merge(&mut snapshot, &mut cursor, horizon, &mut seen);
 
         recorder.join().unwrap();
         let written = writer.join().unwrap();

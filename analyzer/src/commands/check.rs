@@ -1,20 +1,24 @@
 //! `memanalyze check TRACE`.
 
+use memshim_analysis::Filter;
+use memshim_analysis::json::check::Checks;
+use memshim_analysis::views::gate::{self, Outcome};
+
+use super::{input, output};
 use crate::cli::Check;
-use crate::findings::gate::{self, Outcome};
-use crate::findings::{Question, Summary};
-use crate::render;
+use crate::pages;
 
 /// Returns whether every check has passed.
 pub fn check(check: &Check) -> anyhow::Result<bool> {
-    let trace = super::open(&check.trace, check.pid)?;
-    let question = Question { pid: check.pid, pool: None, fold_imports: true };
-    let summary = super::waiting("judging", || Summary::of(&trace, question));
-    let peaks = check.max_peak.iter().map(|budget| gate::peak(&summary, *budget));
-    let results: Vec<_> = peaks.chain(check.no_leaks.then(|| gate::no_leaks(&summary))).collect();
-    super::print(&match check.json {
-        true => render::json::checks(&results, &summary.warnings),
-        false => render::text::checks(&results, &summary.warnings, super::wants_colour()),
-    })?;
+    let filter = Filter { pid: check.pid, fold_imports: true, ..Filter::default() };
+    let job = input::job(&[&check.trace], filter)?;
+    let (_, summary, _) = job.worst();
+    let peaks = check.max_peak.iter().map(|budget| gate::peak(summary, *budget));
+    let results: Vec<_> = peaks.chain(check.no_leaks.then(|| gate::no_leaks(summary))).collect();
+    if check.json {
+        output::print_json(&Checks::of(&results, summary))?;
+    } else {
+        output::print_page(&pages::check::page(&results, summary))?;
+    }
     Ok(results.iter().all(|(outcome, _)| *outcome == Outcome::Passed))
 }

@@ -3,42 +3,40 @@
 use std::path::Path;
 
 use anyhow::{anyhow, bail};
+use memshim_analysis::json::diff::Changes;
+use memshim_analysis::views::diff::Diff;
+use memshim_analysis::{Filter, Summary};
 
+use super::{input, output, progress};
 use crate::cli::Table;
-use crate::findings::diff::Diff;
-use crate::findings::{Question, Summary};
-use crate::render::{self, svg::Charts};
+use crate::pages;
+use crate::render::svg::Charts;
 
 const DEFAULT_ROWS: usize = 15;
 
 pub fn diff(paths: [&Path; 2], table: &Table) -> anyhow::Result<()> {
     if table.pid.is_some() {
         bail!(
-            "two runs have no pid in common\nhelp: leave out --pid; the main process of each is compared"
+            "two runs have no pid in common\n\
+             help: leave out --pid; the main process of each is compared"
         );
     }
-    let question = Question { pid: None, pool: table.pool, fold_imports: true };
-    let summarize = |path| {
-        super::open(path, None)
-            .map(|trace| super::waiting("judging", || Summary::of(&trace, question)))
+    let filter = Filter { pool: table.pool, fold_imports: true, ..Filter::default() };
+    let summarize = |index: usize| {
+        let trace = input::trace(paths[index], None)?;
+        anyhow::Ok(progress::waiting("judging", || Summary::of(&trace, index, filter)))
     };
-    let (old, new) = (summarize(paths[0])?, summarize(paths[1])?);
+    let (old, new) = (summarize(0)?, summarize(1)?);
     let diff = Diff::of([&old, &new]).ok_or_else(|| {
-        anyhow!(
-            "{:?} has no process\nhelp: it was cut short; record again",
-            paths[usize::from(!old.processes.is_empty())]
-        )
+        let empty = if old.processes.is_empty() { paths[0] } else { paths[1] };
+        anyhow!("{empty:?} has no process\nhelp: it was cut short; record again")
     })?;
-    super::print(&match table.json {
-        true => render::json::diff(&diff, table.top.unwrap_or(usize::MAX)),
-        false => render::text::diff(
-            &diff,
-            paths,
-            table.top.unwrap_or(DEFAULT_ROWS),
-            super::wants_colour(),
-        ),
-    })?;
+    if table.json {
+        output::print_json(&Changes::of(&diff, table.top.unwrap_or(usize::MAX)))?;
+    } else {
+        output::print_page(&pages::diff::page(&diff, paths, table.top.unwrap_or(DEFAULT_ROWS)))?;
+    }
     let mut charts = Charts::new(new.command.clone(), &new.warnings, table.svg.is_some());
     charts.diff(&diff)?;
-    table.svg.as_ref().map_or(Ok(()), |folder| super::write_files(folder, &charts.files))
+    output::write_charts(table.svg.as_deref(), &charts)
 }

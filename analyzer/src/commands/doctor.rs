@@ -8,8 +8,8 @@ use memshim_trace::context::Label;
 use memshim_trace::pool::Pool;
 use memshim_trace::switch;
 
-use crate::findings::{Checkup, Python};
-use crate::render;
+use super::output;
+use crate::pages::doctor::{Checkup, Python, page};
 
 /// It uses torch on the CPU only.
 const TRIAL: &str = r#"
@@ -18,7 +18,8 @@ found = {"path": sys.executable, "version": platform.python_version()}
 kept = bytes(1 << 20)
 try:
     import torch
-    kept = torch.ones(9) * 2
+    kept = torch.ones(9, requires_grad=True)
+    (kept * 2 * 2 * 2).sum().backward()
     found.update(torch=torch.__version__, cuda=torch.version.cuda)
 except Exception as error:
     found.update(torch_error=repr(error))
@@ -40,7 +41,7 @@ pub fn doctor(python: Option<&OsStr>) -> anyhow::Result<()> {
             .is_some_and(|value| switch::parse(value.as_encoded_bytes()) == Some(true)),
         shim,
     };
-    super::print(&render::text::doctor(&checkup, super::wants_colour()))
+    output::print_page(&page(&checkup))
 }
 
 fn trial(python: &OsStr, shim: &Path, out: &Path) -> Result<Python, String> {
@@ -56,7 +57,7 @@ fn trial(python: &OsStr, shim: &Path, out: &Path) -> Result<Python, String> {
     let field = |name: &str| found[name].as_str().map(str::to_owned);
 
     let programs =
-        memshim_recorder::open(out, &|_| {}).map(|trace| trace.programs).unwrap_or_default();
+        memshim_spool::open(out, &|_| {}).map(|trace| trace.programs).unwrap_or_default();
     let has_label = |wanted: fn(Label) -> bool| {
         programs.iter().flat_map(|program| program.contexts()).any(|context| wanted(context.label))
     };
@@ -71,5 +72,6 @@ fn trial(python: &OsStr, shim: &Path, out: &Path) -> Result<Python, String> {
         saw_stacks: has_label(|label| matches!(label, Label::Frame { .. })),
         saw_tensors: has_pool(Pool::CPU_TENSORS),
         saw_operators: has_label(|label| matches!(label, Label::Operator(_))),
+        torch_checks: programs.iter().flat_map(|program| program.torch_checks.clone()).collect(),
     })
 }

@@ -6,17 +6,21 @@ use std::path::Path;
 use anyhow::{anyhow, bail};
 use memshim_trace::model::Trace;
 
+use super::{input, output, progress};
 use crate::cli::{Export, Format};
-use crate::findings::stacks::{self, Moment};
-use crate::findings::tensors::Subject;
-use crate::findings::tensors::window::Window;
-use crate::findings::{Question, Summary, Symbols, Warnings};
 use crate::render::export::{csv, folded, perfetto, pprof, snapshot, tensorboard};
+use memshim_analysis::Filter;
+use memshim_analysis::Summary;
+use memshim_analysis::caveats::Warnings;
+use memshim_analysis::sites::Symbols;
+use memshim_analysis::tensors::SelectedProgram;
+use memshim_analysis::tensors::window::Window;
+use memshim_analysis::views::stacks::{self, Moment};
 
 pub fn export(export: &Export) -> anyhow::Result<()> {
-    let trace = super::open(&export.trace, export.only.pid)?;
-    let mut notes = crate::render::notes::warnings(&Warnings::of(&trace));
-    let bytes = super::waiting("exporting", || encode(&trace, export, &mut notes))?;
+    let trace = input::trace(&export.trace, export.only.pid)?;
+    let mut notes = memshim_analysis::words::warnings(&Warnings::of(&trace));
+    let bytes = progress::waiting("exporting", || encode(&trace, export, &mut notes))?;
     for note in notes {
         _ = writeln!(io::stderr(), "memanalyze: note: {note}");
     }
@@ -25,10 +29,10 @@ pub fn export(export: &Export) -> anyhow::Result<()> {
         let run = trace.run.clone().unwrap_or_default();
         path.push(format!("events.out.tfevents.{}.memshim.{:x}", run.started_unix_s, run.id));
     } else if path == Path::new("-") {
-        return super::print_bytes(&bytes);
+        return output::print(&bytes);
     }
     // By its content, since it may be the input under another name.
-    if memshim_recorder::read_run(&path).is_some() {
+    if memshim_spool::read_run(&path).is_some() {
         bail!("{path:?} is a trace, and is left as it is\nhelp: give -o another name");
     }
     let written = path
@@ -43,9 +47,9 @@ pub fn export(export: &Export) -> anyhow::Result<()> {
 }
 
 fn encode(trace: &Trace, export: &Export, notes: &mut Vec<String>) -> anyhow::Result<Vec<u8>> {
-    let question = Question { pid: export.only.pid, pool: export.only.pool, fold_imports: false };
+    let filter = Filter { pid: export.only.pid, pool: export.only.pool, ..Filter::default() };
     let (summary, stacks) =
-        (|| Summary::of(trace, question), |moment| stacks::of(trace, question, moment));
+        (|| Summary::of(trace, 0, filter), |moment| stacks::of(trace, filter, moment));
     let started_unix_s = trace.run.as_ref().map_or(0, |run| run.started_unix_s);
     Ok(match export.format {
         Format::Perfetto => perfetto::write(&summary()),
@@ -57,14 +61,14 @@ fn encode(trace: &Trace, export: &Export, notes: &mut Vec<String>) -> anyhow::Re
         Format::Csv => csv::write(&summary())?,
         Format::TorchSnapshot => {
             let symbols = Symbols::of(trace);
-            let subject = Subject::of(trace, &symbols, question.pid, question.pool);
+            let subject = SelectedProgram::of(trace, &symbols, filter.pid, filter.pool);
             let Some(subject) = subject.as_ref().filter(|subject| subject.kind().holds_tensors())
             else {
                 notes
                     .push("There are no tensors, so each block is all that one stack held.".into());
                 let (pid, pool) = subject.map(|subject| (subject.pid(), subject.kind())).unzip();
                 return snapshot::of_stacks(
-                    &stacks::of(trace, Question { pid, pool, ..question }, export.at),
+                    &stacks::of(trace, Filter { pid, pool, ..filter }, export.at),
                     started_unix_s,
                 );
             };

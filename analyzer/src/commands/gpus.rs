@@ -2,21 +2,27 @@
 
 use std::path::Path;
 
+use memshim_analysis::caveats::Warnings;
+use memshim_analysis::json::gpus::GpuRow;
+use memshim_analysis::{gpu_usage, json};
+
+use super::{input, output};
 use crate::cli::Table;
-use crate::findings::gpus;
-use crate::render::{self, svg::Charts};
+use crate::pages;
+use crate::render::svg::Charts;
 
 pub fn gpus(path: &Path, table: &Table) -> anyhow::Result<()> {
-    let trace = super::open(path, table.pid)?;
-    let mut gpus = gpus::of(&trace, table.pid);
+    let trace = input::trace(path, table.pid)?;
+    let (mut gpus, warnings) = (gpu_usage::of(&trace, table.pid), Warnings::of(&trace));
     gpus.truncate(table.top.unwrap_or(usize::MAX));
     gpus.sort_by_key(|gpu| (gpu.index, gpu.device, gpu.pid));
-    let warnings = crate::findings::Warnings::of(&trace);
-    super::print(&match table.json {
-        true => render::json::gpus(&gpus, &warnings),
-        false => render::text::gpus(&gpus, &warnings, super::wants_colour()),
-    })?;
+    if table.json {
+        let rows = gpus.iter().map(|gpu| GpuRow::new(&trace, gpu)).collect();
+        output::print_json(&json::Table::new(rows, &warnings))?;
+    } else {
+        output::print_page(&pages::gpus::page(&gpus, &warnings))?;
+    }
     let mut charts = Charts::new(Vec::new(), &warnings, table.svg.is_some());
     charts.gpus(&gpus)?;
-    table.svg.as_ref().map_or(Ok(()), |folder| super::write_files(folder, &charts.files))
+    output::write_charts(table.svg.as_deref(), &charts)
 }

@@ -1,52 +1,40 @@
-//! Reads a trace from wherever the user has it: a file, a gzipped file, or a pipe.
+//! Opens the traces that a command names, and shows progress while that takes long.
 
-use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
-use flate2::bufread::MultiGzDecoder;
+use anyhow::{anyhow, bail};
+use memshim_analysis::{Filter, Job, read_trace};
 use memshim_trace::file::OpenError;
 use memshim_trace::model::Trace;
 
 use super::progress;
 
-const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
-
-/// `-` is standard input.
-pub fn read(path: &Path) -> Result<Trace, OpenError> {
-    let is_stdin = path == Path::new("-");
-    let source = if is_stdin { Path::new("/dev/stdin") } else { path };
-    let status = source.metadata()?;
-    // Even opening a pipe can take a while.
-    if is_stdin || !status.is_file() || is_gzipped(&mut BufReader::new(File::open(path)?))? {
-        return progress::waiting("reading", || read_stream(source));
-    }
-    progress::with_bar("reading", Some(status.len()), |bar| {
-        memshim_recorder::open(path, &|at| bar.set_position(at))
+fn read(path: &Path) -> Result<Trace, OpenError> {
+    let file = path.metadata().ok().filter(std::fs::Metadata::is_file);
+    progress::with_bar("reading", file.map(|file| file.len()), |bar| {
+        read_trace(path, &|bytes| bar.set_position(bytes))
     })
 }
 
-fn is_gzipped(input: &mut impl BufRead) -> io::Result<bool> {
-    Ok(input.fill_buf()?.starts_with(&GZIP_MAGIC))
-}
+const HELP: &str = "help: without --pid, the summary lists the processes";
 
-fn read_stream(path: &Path) -> Result<Trace, OpenError> {
-    let mut input = BufReader::new(File::open(path)?);
-    if is_gzipped(&mut input)? {
-        Trace::read(UpToDamage(MultiGzDecoder::new(input)))
-    } else {
-        Trace::read(input)
+/// For a command that needs no findings. The trace must have process `pid`, if that is given.
+pub fn trace(path: &Path, pid: Option<u32>) -> anyhow::Result<Trace> {
+    let trace = read(path).map_err(|error| anyhow!("{path:?} {error}"))?;
+    let has = |pid: u32| trace.programs.iter().any(|program| program.identity.pid == pid);
+    match pid {
+        Some(pid) if !has(pid) => bail!("{path:?} has no process {pid}\n{HELP}"),
+        _ => Ok(trace),
     }
 }
 
-/// Ends where the packed data is cut or damaged, so that the trace is read as far as it is whole.
-struct UpToDamage<R>(R);
-
-impl<R: Read> Read for UpToDamage<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        match self.0.read(buffer) {
-            Err(error) if error.raw_os_error().is_none() => Ok(0),
-            other => other,
-        }
+/// Reads and judges the traces. One of them must have the filter's process, if it names one.
+pub fn job(paths: &[impl AsRef<Path>], filter: Filter) -> anyhow::Result<Job> {
+    let job = Job::open_with(paths, filter, read, |judge| progress::waiting("judging", judge))?;
+    match (filter.pid, paths) {
+        _ if job.processes().next().is_some() => Ok(job),
+        (Some(pid), [path]) => bail!("{:?} has no process {pid}\n{HELP}", path.as_ref()),
+        (Some(pid), _) => bail!("no trace has a process {pid}\n{HELP}"),
+        (None, _) => Ok(job),
     }
 }

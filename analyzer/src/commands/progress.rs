@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 
-const PATIENCE: Duration = Duration::from_secs(1);
+const SILENT_TIME: Duration = Duration::from_secs(1);
 const PERIOD: Duration = Duration::from_millis(100);
 
 /// For work of unknown length.
@@ -35,7 +35,7 @@ pub fn with_bar<T>(
     std::thread::scope(|scope| {
         _ = std::thread::Builder::new().spawn_scoped(scope, move || {
             let goes_on = |wait| done.recv_timeout(wait) == Err(RecvTimeoutError::Timeout);
-            if goes_on(PATIENCE) {
+            if goes_on(SILENT_TIME) {
                 bar.set_draw_target(ProgressDrawTarget::stderr());
                 bar.tick();
                 while goes_on(PERIOD) {

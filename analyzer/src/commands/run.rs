@@ -12,7 +12,7 @@ use std::time::SystemTime;
 
 use anyhow::{Context, anyhow, bail};
 use memshim_launcher::Ended;
-use memshim_recorder::spool::Spool;
+use memshim_spool::{Control, Spool};
 
 use crate::cli::Run;
 
@@ -38,14 +38,14 @@ pub fn run(run: &Run) -> anyhow::Result<u8> {
     let summarized = find_traces(&out, &job, started_unix_s)
         .and_then(|traces| super::summary::summarize(&traces, &run.view, summary));
     if let Err(error) = summarized {
-        super::complain(&error);
+        super::output::complain(&error);
     }
     Ok(job.exit_code())
 }
 
 fn open_summary(path: &Path, out: &Path) -> anyhow::Result<File> {
     let is_out = std::path::absolute(path).ok() == std::path::absolute(out).ok();
-    if is_out || memshim_recorder::read_run(path).is_some() {
+    if is_out || memshim_spool::read_run(path).is_some() {
         bail!("{path:?} is the name of a trace\nhelp: give --summary another name");
     }
     // A name such as /dev/stderr may lead to a log that the job is writing to as well.
@@ -63,7 +63,7 @@ pub(super) fn recorded(program: &OsStr, shim: &Path, out: &Path) -> Command {
         ["LD_PRELOAD", "LD_LIBRARY_PATH"].map(|name| env::var_os(name).unwrap_or_default());
     let mut command = Command::new(program);
     command.env("MEMSHIM_OUT", out).env_remove("MEMSHIM_RUN");
-    command.envs(memshim_recorder::preload::variables(
+    command.envs(memshim_spool::preload::variables(
         shim,
         preload.as_bytes(),
         library_path.as_bytes(),
@@ -100,7 +100,7 @@ fn find_traces(out: &Path, job: &Ended, started_unix_s: u64) -> anyhow::Result<V
         .map(|name| out.with_file_name(name));
     let mut traces = Vec::new();
     for path in std::iter::once(out.to_owned()).chain(beside) {
-        let Some(run) = memshim_recorder::read_run(&path) else { continue };
+        let Some(run) = memshim_spool::read_run(&path) else { continue };
         // Containers that share the folder have the same pids, and hosts that do may have.
         let host = rustix::system::uname();
         let is_of_this_job = run.root_pid == job.pid
@@ -108,7 +108,7 @@ fn find_traces(out: &Path, job: &Ended, started_unix_s: u64) -> anyhow::Result<V
             && (traces.is_empty()
                 || run.host == host.nodename().to_bytes() && is_other_users(&path));
         if is_of_this_job {
-            let control = Spool::find(&path, &run).and_then(|spool| spool.control().ok());
+            let control = Spool::find(&path, &run).and_then(|spool| Control::open(&spool).ok());
             control.inspect(|control| control.set_root_status(job.status.into_raw()));
             traces.push(path);
         }

@@ -4,18 +4,20 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
-use memshim_recorder::SealError;
+use memshim_spool::SealError;
+
+use super::{output, progress};
 
 /// A process that has just been killed takes a moment to go.
-const PATIENCE: Duration = Duration::from_secs(2);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub fn seal(path: &Path) -> anyhow::Result<()> {
     let began = Instant::now();
-    let sealed = super::waiting("sealing", || {
+    let sealed = progress::waiting("sealing", || {
         loop {
-            match memshim_recorder::seal(path) {
-                Err(SealError::Running) if began.elapsed() < PATIENCE => {
-                    std::thread::sleep(PATIENCE / 40)
+            match memshim_spool::seal(path) {
+                Err(SealError::Running) if began.elapsed() < EXIT_TIMEOUT => {
+                    std::thread::sleep(EXIT_TIMEOUT / 40)
                 }
                 done => break done,
             }
@@ -26,5 +28,5 @@ pub fn seal(path: &Path) -> anyhow::Result<()> {
     } else {
         "was complete already"
     };
-    super::print(&format!("{path:?} {now}, and can be copied alone\n"))
+    output::print(format!("{path:?} {now}, and can be copied alone\n").as_bytes())
 }

@@ -3,21 +3,23 @@
 use std::path::Path;
 
 use anyhow::{anyhow, bail};
-use serde_json::Value;
 
+use memshim_analysis::caveats::{Caveat, Warnings};
+use memshim_analysis::sites::Symbols;
+use memshim_analysis::tensors::alive::{Alive, OutOfRange, When};
+use memshim_analysis::tensors::step_detail::StepDetail;
+use memshim_analysis::tensors::{SelectedProgram, modules, operators, step_detail, steps};
+
+use super::{input, output, progress};
 use crate::cli::Table;
-use crate::findings::tensors::alive::{Alive, OutOfRange, When};
-use crate::findings::tensors::step::Step;
-use crate::findings::tensors::{Subject, modules, operators, step, steps};
-use crate::findings::{Symbols, Warnings};
-use crate::render::json::tensors as json;
+use crate::pages::tensors::TensorPages;
 use crate::render::svg::{self, Charts};
-use crate::render::text::Sheet;
+use memshim_analysis::json::{Table as JsonTable, tensors as json};
 
 const DEFAULT_ROWS: usize = 20;
 
 /// Without `--depth`, the text has as many levels as fit in so many rows.
-const MOST_MODULES: usize = 40;
+const MAX_MODULES: usize = 40;
 
 pub enum Question {
     Live(When),
@@ -35,22 +37,15 @@ pub fn answer(path: &Path, question: &Question, table: &Table) -> anyhow::Result
             kind.name()
         );
     }
-    let trace = super::open(path, table.pid)?;
+    let trace = input::trace(path, table.pid)?;
     let (symbols, mut warnings) = (Symbols::of(&trace), Warnings::of(&trace));
-    let subject = Subject::of(&trace, &symbols, table.pid, table.pool);
-    let subject = subject
+    let program = SelectedProgram::of(&trace, &symbols, table.pid, table.pool);
+    let program = program
         .ok_or_else(|| anyhow!("{path:?} has no process\nhelp: it was cut short; record again"))?;
     if matches!(question, Question::Operators { step: None } | Question::Modules { .. }) {
-        warnings.caveats.extend(subject.caveat());
+        warnings.caveats.extend(program.share_played().map(Caveat::part_played));
     }
-    let sheet = Sheet { subject: &subject, warnings: &warnings, colour: super::wants_colour() };
-    let print = |rows: &dyn Fn() -> Vec<Value>, text: &dyn Fn() -> String| {
-        super::print(&if table.json {
-            crate::render::json::table(rows(), &warnings)
-        } else {
-            text()
-        })
-    };
+    let pages = TensorPages { program: &program, warnings: &warnings };
     let top = table.top.unwrap_or(usize::MAX);
     let rows = table.top.unwrap_or(DEFAULT_ROWS);
     let out_of_range = |noun: &str, number: u64, range| match range {
@@ -66,52 +61,71 @@ pub fn answer(path: &Path, question: &Question, table: &Table) -> anyhow::Result
         ),
     };
 
-    let mut charts = Charts::new(subject.command(), &warnings, table.svg.is_some());
-    let chart_of = |number| table.svg.as_ref().and_then(|_| Step::of(&subject, number));
+    let mut charts = Charts::new(program.command(), &warnings, table.svg.is_some());
+    let chart_of = |number| table.svg.as_ref().and_then(|_| StepDetail::of(&program, number));
     match *question {
         Question::Live(when) => {
-            let pools = subject.pools().into_iter().filter(|pool| pool.kind.holds_tensors());
-            let pools: Result<Vec<_>, _> = super::waiting("replaying", || {
-                pools.map(|pool| Alive::of(&subject.sites, pool, when)).collect()
+            let pools = program.pools().into_iter().filter(|pool| pool.kind.holds_tensors());
+            let pools: Result<Vec<_>, _> = progress::waiting("replaying", || {
+                pools.map(|pool| Alive::of(&program.sites, pool, when)).collect()
             });
             let pools = pools.map_err(|range| match when {
                 When::Step(number) => out_of_range("step", number, range),
                 When::Operator(number) => out_of_range("operator", number, range),
                 _ => out_of_range("moment", 0, range),
             })?;
-            print(&|| json::live(&subject, &pools, top), &|| sheet.live(&pools, rows))?;
+            if table.json {
+                output::print_json(&JsonTable::new(json::live(&program, &pools, top), &warnings))?;
+            } else {
+                output::print_page(&pages.live(&pools, rows))?;
+            }
             charts.alive(pools.first(), rows)?;
         }
         Question::Operators { step: None } => {
-            let all = super::waiting("replaying", || operators::of(&subject));
-            print(&|| json::operators(&subject, &all, top), &|| {
-                sheet.operators(&all, table.top.unwrap_or(DEFAULT_ROWS / 2))
-            })?;
-            charts.operators(&all, rows.min(svg::MOST_BARS))?;
+            let all = progress::waiting("replaying", || operators::of(&program));
+            if table.json {
+                output::print_json(&JsonTable::new(
+                    json::operators(&program, &all[..top.min(all.len())]),
+                    &warnings,
+                ))?;
+            } else {
+                output::print_page(&pages.operators(&all, table.top.unwrap_or(DEFAULT_ROWS / 2)))?;
+            }
+            charts.operators(&all, rows.min(svg::MAX_BARS))?;
         }
         Question::Operators { step: Some(number) } => {
-            let mut calls = super::waiting("replaying", || step::calls(&subject, number))
+            let mut calls = progress::waiting("replaying", || step_detail::calls(&program, number))
                 .map_err(|range| out_of_range("step", number, range))?;
             calls.truncate(top);
-            print(&|| json::calls(&subject, &calls), &|| sheet.calls(number, &calls))?;
+            if table.json {
+                output::print_json(&JsonTable::new(json::calls(&program, &calls), &warnings))?;
+            } else {
+                output::print_page(&pages.calls(number, &calls))?;
+            }
             charts.step(chart_of(Some(number)).as_ref())?;
         }
         Question::Modules { depth } => {
-            let all = super::waiting("replaying", || modules::of(&subject));
-            let fitting = || modules::depth_for(&all, table.top.unwrap_or(MOST_MODULES));
+            let all = progress::waiting("replaying", || modules::of(&program));
+            let fitting = || modules::depth_for(&all, table.top.unwrap_or(MAX_MODULES));
             let depth = depth.unwrap_or_else(|| if table.json { usize::MAX } else { fitting() });
             let shown: Vec<_> =
                 all.iter().filter(|module| module.depth <= depth).take(top).collect();
-            print(&|| json::modules(&subject, &shown), &|| {
-                sheet.modules(&shown, all.len() - shown.len())
-            })?;
+            if table.json {
+                output::print_json(&JsonTable::new(json::modules(&program, &shown), &warnings))?;
+            } else {
+                output::print_page(&pages.modules(&shown, all.len() - shown.len()))?;
+            }
             charts.modules(&all, depth)?;
         }
         Question::Steps => {
-            let pools = super::waiting("replaying", || steps::of(&subject));
-            print(&|| json::steps(&subject, &pools, top), &|| sheet.steps(&pools, rows))?;
+            let pools = progress::waiting("replaying", || steps::of(&program));
+            if table.json {
+                output::print_json(&JsonTable::new(json::steps(&program, &pools, top), &warnings))?;
+            } else {
+                output::print_page(&pages.steps(&pools, rows))?;
+            }
             charts.step(chart_of(None).as_ref())?;
         }
     }
-    table.svg.as_ref().map_or(Ok(()), |folder| super::write_files(folder, &charts.files))
+    output::write_charts(table.svg.as_deref(), &charts)
 }

@@ -11,22 +11,27 @@ use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
-use crate::findings::resident::tree::Tree;
-use crate::findings::{Question, Summary, growing};
-use crate::render::watch::Screen;
+use super::input;
+use crate::pages;
+use crate::render::screen;
+use memshim_analysis::Filter;
+use memshim_analysis::Summary;
+use memshim_analysis::document::Document;
+use memshim_analysis::resident::tree::Tree;
+use memshim_analysis::views::growing;
 
 const PERIOD: Duration = Duration::from_secs(1);
 
 enum News {
-    Screen(Box<Screen>),
+    Page(Document),
     Trouble(String),
     Quit,
     Nothing,
 }
 
-fn screen(trace: &Trace) -> Screen {
-    let summary = Summary::of(trace, Question { fold_imports: true, ..Question::default() });
-    Screen::of(&summary, &Tree::of(trace), &growing::of(trace, 20))
+fn page(trace: &Trace) -> Document {
+    let summary = Summary::of(trace, 0, Filter { fold_imports: true, ..Filter::default() });
+    pages::watch::page(&summary, &Tree::of(trace), &growing::of(trace, 20))
 }
 
 pub fn watch(path: &Path) -> anyhow::Result<()> {
@@ -36,7 +41,7 @@ pub fn watch(path: &Path) -> anyhow::Result<()> {
             path.display()
         );
     }
-    let mut shown = screen(&super::open(path, None)?);
+    let (mut shown, mut trouble) = (page(&input::trace(path, None)?), None::<String>);
     let mut signals = Signals::new([SIGHUP, SIGINT, SIGTERM])?;
     let mut terminal = ratatui::try_init().context("cannot take over the terminal")?;
     // Each source has a thread. The one for keys never returns once the terminal is gone.
@@ -46,10 +51,10 @@ pub fn watch(path: &Path) -> anyhow::Result<()> {
     std::thread::spawn(move || while for_keys.send(next_key()).is_ok() {});
     std::thread::spawn(move || signals.forever().next().map(|_| for_signals.send(News::Quit)));
     let mut show = || loop {
-        terminal.draw(|frame| shown.draw(frame))?;
+        terminal.draw(|frame| screen::draw(frame, &shown, trouble.as_deref()))?;
         match news.recv_timeout(PERIOD) {
-            Ok(News::Screen(next)) => shown = *next,
-            Ok(News::Trouble(trouble)) => shown.trouble = Some(trouble),
+            Ok(News::Page(next)) => (shown, trouble) = (next, None),
+            Ok(News::Trouble(text)) => trouble = Some(text),
             Ok(News::Quit) => return io::Result::Ok(()),
             Ok(News::Nothing) | Err(_) => {}
         }
@@ -65,9 +70,9 @@ fn follow(path: &Path, sender: &mpsc::Sender<News>) {
     loop {
         std::thread::sleep(pause);
         let began = Instant::now();
-        let trace = memshim_recorder::open(path, &|_| {});
+        let trace = memshim_spool::open(path, &|_| {});
         let news = match &trace {
-            Ok(trace) => News::Screen(screen(trace).into()),
+            Ok(trace) => News::Page(page(trace)),
             Err(error) => News::Trouble(format!("{path:?} {error}")),
         };
         // The job needs the machine more than we do.

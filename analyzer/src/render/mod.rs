@@ -1,15 +1,8 @@
-//! Shows findings: a module for each output. Nothing here computes a finding.
+//! Lays out documents, draws charts and writes other tools' formats. Nothing here decides anything.
 
-mod cause_words;
 pub mod export;
-mod gate_words;
-mod gpu_words;
-pub mod json;
-pub mod notes;
-pub mod report;
+pub mod html;
+pub mod markdown;
+pub mod screen;
 pub mod svg;
-mod tensor_words;
 pub mod text;
-mod units;
-pub mod watch;
-mod words;

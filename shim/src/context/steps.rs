@@ -1,11 +1,11 @@
-//! The signals of a step's end that have to be inferred. The reader chooses between all signals.
+//! The step sources of a step's end that have to be inferred. The reader chooses between all step sources.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use memshim_trace::context::ContextId;
 use memshim_trace::event::Event;
-use memshim_trace::steps::Signal;
+use memshim_trace::steps::StepSource;
 
 use super::traits::{Node, STEPPING};
 use crate::recording::Pen;
@@ -20,8 +20,8 @@ pub struct Steps {
     ticks: AtomicU64,
 }
 
-pub fn tick(pen: &mut Pen<'_>, signal: Signal) -> bool {
-    let written = pen.write(Event::Tick(signal));
+pub fn tick(pen: &mut Pen<'_>, source: StepSource) -> bool {
+    let written = pen.write(Event::Tick(source));
     // A short loop would be over before the recorder's next round could ask for its holders.
     if (pen.process.steps.ticks.fetch_add(1, Relaxed) + 1).is_power_of_two() {
         pen.process.run.control.wake_recorder();
@@ -36,7 +36,7 @@ pub fn backward_runs(pen: &Pen<'_>) {
 pub fn optimizer_stepped(pen: &mut Pen<'_>) -> bool {
     pen.process.steps.has_optimizer.store(true, Relaxed);
     pen.process.steps.backward_ran.store(false, Relaxed);
-    tick(pen, Signal::Optimizer)
+    tick(pen, StepSource::Optimizer)
 }
 
 /// Call it with each stack. A compiled optimizer opens no scope, nor does a step that a gradient
@@ -58,7 +58,7 @@ pub fn went_back(pen: &mut Pen<'_>, context: ContextId) {
         || pen.thread.module.get() != ContextId::ROOT
         || pen.thread.loading.get();
     if !has_better {
-        tick(pen, Signal::Loop(context));
+        tick(pen, StepSource::Loop(context));
     }
 }
 
@@ -68,7 +68,7 @@ pub fn batch_taken(pen: &Pen<'_>) {
 
 /// The job asks for another batch, or is over.
 pub fn batch_done(pen: &mut Pen<'_>) -> bool {
-    !pen.process.steps.has_batch.swap(false, Relaxed) || tick(pen, Signal::Loader)
+    !pen.process.steps.has_batch.swap(false, Relaxed) || tick(pen, StepSource::Loader)
 }
 
 pub fn script_ends(pen: &mut Pen<'_>) {

@@ -10,14 +10,15 @@ use std::sync::{MutexGuard, PoisonError};
 
 use memshim_trace::Map;
 use memshim_trace::context::{Context, ContextId, Function, Label, MAX_CONTEXTS, NameId};
-use memshim_trace::event::{BlindSpot, Event, Note};
+use memshim_trace::coverage::BlindSpot;
+use memshim_trace::event::{Event, Note};
 
 use super::python::{Position, Python};
 use super::traits::{self, Node};
 use crate::recording::{Pen, Process};
 use crate::thread::Thread;
 
-const MOST_MARKS: u32 = 4096;
+const MAX_MARKS: u32 = 4096;
 
 /// Rises whenever a code object that the table knew has died. What a thread has cached under an
 /// older number may name another code object at the same address.
@@ -102,7 +103,7 @@ impl Table {
     /// A job that numbers its marks would fill the table, so only the first names are kept.
     pub fn mark(&mut self, pen: &mut Pen<'_>, name: &[u8]) -> Option<ContextId> {
         if !self.names.contains_key(&hash(name)) {
-            self.marks = Some(self.marks + 1).filter(|marks| *marks <= MOST_MARKS)?;
+            self.marks = Some(self.marks + 1).filter(|marks| *marks <= MAX_MARKS)?;
         }
         let name = self.name(pen, name)?;
         self.child(pen, ContextId::ROOT, Label::Mark(name))

@@ -11,7 +11,7 @@ use crate::context::python::objects::Object;
 const NEWEST: usize = 1 << 15;
 const LONGEST: u32 = 8;
 const WIDEST: u32 = 64;
-const MOST_VISITS: u32 = 512;
+const MAX_VISITS: u32 = 512;
 
 pub fn find(search: &mut Search) {
     // An instance gives its cycle a better name than the dict or the method in it.
@@ -53,7 +53,7 @@ fn leads_back(
         if let Some(slot) = way.get_mut(depth as usize).filter(|_| is_found) {
             *slot = child;
         }
-        !is_found && children < WIDEST && *visits < MOST_VISITS && search.goes_on()
+        !is_found && children < WIDEST && *visits < MAX_VISITS && search.goes_on()
     });
     is_found
 }

@@ -9,7 +9,7 @@ use crate::context::torch::backward;
 use crate::context::torch::node::Node;
 
 /// So many nodes are enough to see which operators recur.
-const MOST_COUNTED: usize = 1 << 15;
+const MAX_COUNTED: usize = 1 << 15;
 
 pub fn follow(search: &mut Search) {
     let mut roots = std::mem::take(&mut search.graph_roots);
@@ -46,8 +46,8 @@ fn count_operators(search: &mut Search, roots: impl Iterator<Item = Node>) -> Ma
     let (mut uses, mut seen) = (Map::default(), Map::<usize, ()>::default());
     for root in roots {
         walk(search, root, |search, node| {
-            let is_new = reserve(&mut seen, MOST_COUNTED).is_some()
-                && reserve(&mut uses, MOST_COUNTED).is_some()
+            let is_new = reserve(&mut seen, MAX_COUNTED).is_some()
+                && reserve(&mut uses, MAX_COUNTED).is_some()
                 && seen.insert(node.address, ()).is_none();
             if is_new {
                 let operator = search.graphs.numbers_of(node).and_then(backward::operator_of);

@@ -30,7 +30,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use memshim_trace::event::{Event, Note};
-use memshim_trace::holder::Reach;
+use memshim_trace::holder::ScanScope;
 
 use crate::context::python::objects::Objects;
 use crate::context::python::{Python, collector};
@@ -41,7 +41,7 @@ use crate::symbols::{self, Symbol};
 /// Whether the recorder wants a search that Python has not been asked for yet.
 #[inline(always)]
 pub fn needs_pending_call(process: &Process) -> bool {
-    process.file.has_wish() && !process.look_is_pending.load(Relaxed)
+    process.file.has_scan_request() && !process.look_is_pending.load(Relaxed)
 }
 
 /// Call it where the thread has a Python stack. Python then calls back on its main thread.
@@ -84,7 +84,7 @@ pub fn scan_before_operators() {
     const NAME: &CStr = c"PyEval_SaveThread";
 
     unsafe extern "C" fn save_thread() -> usize {
-        if let Some(process) = Process::current().filter(|process| process.file.has_wish())
+        if let Some(process) = Process::current().filter(|process| process.file.has_scan_request())
             // SAFETY: whoever gives up the GIL has it.
             && let Some(objects) = unsafe { Objects::get() }
         {
@@ -117,13 +117,16 @@ pub fn scan_before_operators() {
 fn look(process: &'static Process, objects: Objects) -> Option<()> {
     // A finalizer can get us here in the middle of a collection.
     (!collector::is_running()).then_some(())?;
-    let ((reach, limit_ns), began) = (process.file.take_wish()?, Instant::now());
+    let ((reach, limit_ns), began) = (process.file.take_scan_request()?, Instant::now());
     let _errno = crate::errno::Keep::new();
     // A quarter of the time is kept for telling what was found.
     let deadline = began + Duration::from_nanos(limit_ns / 4 * 3);
     objects.without_gc(|| search::run(process, objects, reach, deadline));
     let took_ns = began.elapsed().as_nanos() as u64;
-    recording::record(None, Event::Note(Note::LookEnds { is_far: reach == Reach::Far, took_ns }));
+    recording::record(
+        None,
+        Event::Note(Note::HolderScanEnds { is_far: reach == ScanScope::Far, took_ns }),
+    );
     process.publish_table_bytes();
     process.run.control.wake_recorder();
     Some(())

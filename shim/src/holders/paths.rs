@@ -4,9 +4,9 @@
 //! below it, since naming an attribute can make Python build the object's `__dict__`.
 
 use memshim_trace::Map;
+use memshim_trace::context::Link;
 use memshim_trace::context::{ContextId, Label};
 use memshim_trace::event::Event;
-use memshim_trace::holder::Link;
 
 use super::search::MOST;
 use crate::allocator::{push, reserve};
@@ -16,12 +16,12 @@ use crate::context::torch::tensor::Tensor;
 use crate::copier::Copier;
 use crate::recording;
 
-const MOST_PATHS: usize = 1 << 19;
+const MAX_PATHS: usize = 1 << 19;
 const LONGEST: u8 = 24;
 
 /// A path with less below it counts as its parent.
-const LEAST_FINDS: u32 = 2;
-const LEAST_BYTES: u64 = 16 << 10;
+const MIN_FINDS: u32 = 2;
+const MIN_BYTES: u64 = 16 << 10;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct PathId(u32);
@@ -123,7 +123,7 @@ impl Paths {
         let is_within_container =
             matches!(step, Step::Item) || above.is_some_and(|above| above.is_within_container);
         let (path, context) = (PathId(self.nodes.len() as u32), ContextId::ROOT);
-        reserve(&mut self.children, MOST_PATHS)?;
+        reserve(&mut self.children, MAX_PATHS)?;
         let node = Node {
             parent,
             step,
@@ -134,7 +134,7 @@ impl Paths {
             context,
             is_namespace: false,
         };
-        push(&mut self.nodes, node, MOST_PATHS)?;
+        push(&mut self.nodes, node, MAX_PATHS)?;
         self.children.insert((parent, kind, key), path);
         Some(path)
     }
@@ -142,11 +142,8 @@ impl Paths {
     /// `bytes` is a guess at the block's size, unless it `is_exact`: then it is what is in use.
     pub fn find(&mut self, path: PathId, address: usize, bytes: u64, is_exact: bool) -> Option<()> {
         let node = self.nodes.get_mut(path.0 as usize)?;
-        node.finds = node.finds.saturating_add(if (1..LEAST_BYTES).contains(&bytes) {
-            1
-        } else {
-            LEAST_FINDS
-        });
+        node.finds =
+            node.finds.saturating_add(if (1..MIN_BYTES).contains(&bytes) { 1 } else { MIN_FINDS });
         push(
             &mut self.finds,
             Find { address, path, used_bytes: if is_exact { bytes } else { u64::MAX } },
@@ -175,7 +172,7 @@ impl Paths {
             let node = self.nodes.get(index)?;
             let above = node.parent.and_then(|parent| self.node(parent));
             let outer = above.map_or(ContextId::ROOT, |above| above.context);
-            let named = (node.finds >= LEAST_FINDS).then(|| self.define(node, above, outer));
+            let named = (node.finds >= MIN_FINDS).then(|| self.define(node, above, outer));
             let node = self.nodes.get_mut(index)?;
             (node.context, node.is_namespace) =
                 (named.flatten().unwrap_or(outer), named == Some(None));

@@ -4,7 +4,7 @@
 use std::time::Instant;
 
 use memshim_trace::Map;
-use memshim_trace::holder::Reach;
+use memshim_trace::holder::ScanScope;
 use memshim_trace::origin::is_user_file;
 
 use super::paths::{PathId, Paths, Step};
@@ -24,7 +24,7 @@ pub const MOST: usize = 1 << 20;
 const DEEPEST: u32 = 10;
 
 /// A dict with more keys, or within a container with more than the second, is itself a container.
-const MOST_NAMED_KEYS: [usize; 2] = [256, 32];
+const MAX_NAMED_KEYS: [usize; 2] = [256, 32];
 
 /// Python gives larger blocks to malloc.
 const SMALL_BYTES: usize = 512;
@@ -71,7 +71,7 @@ pub struct GraphRoot {
     pub order: usize,
 }
 
-pub fn run(process: &'static Process, objects: Objects, reach: Reach, deadline: Instant) {
+pub fn run(process: &'static Process, objects: Objects, reach: ScanScope, deadline: Instant) {
     let Some(graphs) = GraphReader::new() else { return };
     let mut search = Search {
         objects,
@@ -92,7 +92,7 @@ pub fn run(process: &'static Process, objects: Objects, reach: Reach, deadline: 
     search.modules(true);
     search.functions(true);
     search.functions(false);
-    if reach == Reach::Far {
+    if reach == ScanScope::Far {
         search.modules(false);
         while let Some((class, path)) = search.classes.pop() {
             search.root(class, path);
@@ -183,10 +183,10 @@ impl Search {
             } else {
                 !self.is_first_visit(object.address())
             };
-        let is_trifle = !is_container
+        let is_negligible = !is_container
             && kind == Kind::Other
             && !self.is_recorded(object.block(), object.bytes());
-        if is_known || is_trifle {
+        if is_known || is_negligible {
             return true;
         }
         let done =
@@ -268,7 +268,7 @@ impl Search {
 
         if object.is_dict() {
             self.note(path, field(DICT_KEYS), 64 * field(LENGTH))?;
-            let [alone, within] = MOST_NAMED_KEYS;
+            let [alone, within] = MAX_NAMED_KEYS;
             let names_keys =
                 field(LENGTH) <= if self.paths.is_within_container(path) { within } else { alone };
             for (key, value) in objects.entries(object) {

@@ -118,13 +118,13 @@ pub unsafe extern "C" fn realloc(old: *mut c_void, size: usize) -> *mut c_void {
         };
     }
     // Two events, because the old address can go to another thread before the call returns.
-    let lifted = (!old.is_null()).then(|| heap::lifted(old.addr())).flatten();
+    let pending = (!old.is_null()).then(|| heap::pending(old.addr())).flatten();
     let _by_chance = Thread::current().by_chance.raise();
     // SAFETY: the caller's arguments, passed on unchanged.
     let block = allocate(size, 1, |next| unsafe { (next.realloc)(old, size) });
-    if let Some(lifted) = lifted {
+    if let Some(pending) = pending {
         // With a size of zero, null means that the block was freed.
-        lifted.restore_if(block.is_null() && size != 0);
+        pending.restore_if(block.is_null() && size != 0);
     }
     block
 }

@@ -9,12 +9,16 @@ use libc::{MAP_FAILED, off_t};
 use memshim_trace::pool::{Pool, PoolKind};
 
 use crate::next;
-use crate::recording::{self, Lifted};
+use crate::recording::{self, PendingRelease};
 use crate::thread::Thread;
 
 /// The kernel works on whole pages.
-fn lift(address: *mut c_void, size: usize) -> Lifted {
-    Lifted::range(PoolKind::Mmap, address.addr(), size.checked_next_multiple_of(4096).unwrap_or(0))
+fn lift(address: *mut c_void, size: usize) -> PendingRelease {
+    PendingRelease::range(
+        PoolKind::Mmap,
+        address.addr(),
+        size.checked_next_multiple_of(4096).unwrap_or(0),
+    )
 }
 
 #[unsafe(no_mangle)]
@@ -62,7 +66,7 @@ pub unsafe extern "C" fn mmap64(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn munmap(address: *mut c_void, size: usize) -> c_int {
     // Inside `realloc`, a second lift would take the place of the one that is still open.
-    let lifted = (!Thread::current().in_allocator.is_set()).then(|| lift(address, size));
+    let pending = (!Thread::current().in_allocator.is_set()).then(|| lift(address, size));
     // SAFETY: the caller's arguments, passed on unchanged.
     let result = unsafe {
         match next::functions_if_known() {
@@ -70,8 +74,8 @@ pub unsafe extern "C" fn munmap(address: *mut c_void, size: usize) -> c_int {
             None => libc::syscall(libc::SYS_munmap, address, size) as c_int,
         }
     };
-    if let Some(lifted) = lifted {
-        lifted.restore_if(result != 0);
+    if let Some(pending) = pending {
+        pending.restore_if(result != 0);
     }
     result
 }
@@ -86,7 +90,7 @@ pub unsafe extern "C" fn mremap(
     flags: c_int,
     wanted: *mut c_void,
 ) -> *mut c_void {
-    let lifted = (!Thread::current().in_allocator.is_set()).then(|| lift(old, old_size));
+    let pending = (!Thread::current().in_allocator.is_set()).then(|| lift(old, old_size));
     // SAFETY: the caller's arguments, passed on unchanged.
     let address = unsafe {
         match next::functions_if_known() {
@@ -94,9 +98,9 @@ pub unsafe extern "C" fn mremap(
             None => libc::syscall(libc::SYS_mremap, old, old_size, size, flags, wanted) as _,
         }
     };
-    match lifted {
-        Some(lifted) if address == MAP_FAILED => lifted.restore_if(true),
-        Some(lifted) => lifted.moved_to(Pool::MMAP, address.addr(), size),
+    match pending {
+        Some(pending) if address == MAP_FAILED => pending.restore_if(true),
+        Some(pending) => pending.moved_to(Pool::MMAP, address.addr(), size),
         None => {}
     }
     address

@@ -12,7 +12,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
-use memshim_trace::event::BlindSpot;
+use memshim_trace::coverage::BlindSpot;
 use memshim_trace::pool::{Pool, PoolKind, SAMPLE_BYTES};
 
 use crate::context::python::objects::Objects;

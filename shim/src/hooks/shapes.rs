@@ -42,7 +42,7 @@ impl Drop for Announced {
     }
 }
 
-/// `None` if no library has the function. The caller has then found our definition by a look-up,
+/// `None` if no library has the function. The caller has then found our definition by a scan-up,
 /// and the hook does as little as its signature allows.
 ///
 /// # Safety

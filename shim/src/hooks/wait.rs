@@ -4,13 +4,13 @@ use std::ffi::c_int;
 
 use libc::{pid_t, rusage};
 use memshim_trace::event::{Event, Note};
-use memshim_trace::record::How;
+use memshim_trace::record::ExitKind;
 
 use crate::recording::{self, Process};
 use crate::thread::Thread;
 use crate::{errno, next};
 
-fn record(pid: pid_t, how: Option<How>) {
+fn record(pid: pid_t, how: Option<ExitKind>) {
     // Shells wait in a signal handler, which may have interrupted a hook.
     if let Some(how) = how.filter(|_| pid > 0 && !Thread::current().busy.is_set())
         && Process::current().is_some()
@@ -37,7 +37,7 @@ unsafe fn waiting(
     let status = if status.is_null() { &raw mut own } else { status };
     let pid = real(next, status);
     // SAFETY: the caller's promise.
-    record(pid, (pid > 0).then(|| How::from_wait_status(unsafe { *status })).flatten());
+    record(pid, (pid > 0).then(|| ExitKind::from_wait_status(unsafe { *status })).flatten());
     pid
 }
 
@@ -92,8 +92,10 @@ pub unsafe extern "C-unwind" fn waitid(
         let result = (next.waitid)(kind, id, info, options);
         if let Some(info) = info.as_ref().filter(|_| result == 0) {
             let how = match info.si_code {
-                libc::CLD_EXITED => Some(How::Exit(info.si_status() as u8)),
-                libc::CLD_KILLED | libc::CLD_DUMPED => Some(How::Signal(info.si_status() as u8)),
+                libc::CLD_EXITED => Some(ExitKind::Exit(info.si_status() as u8)),
+                libc::CLD_KILLED | libc::CLD_DUMPED => {
+                    Some(ExitKind::Signal(info.si_status() as u8))
+                }
                 _ => None,
             };
             record(info.si_pid(), how);

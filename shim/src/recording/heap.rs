@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use memshim_trace::pool::{Pool, PoolKind, SAMPLE_BYTES};
 
-use super::{Lifted, Process, quick, samples};
+use super::{PendingRelease, Process, quick, samples};
 use crate::thread::Thread;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -134,9 +134,9 @@ pub fn released(address: usize) {
 }
 
 /// For a release that may fail. A sample is given up even then.
-pub fn lifted(address: usize) -> Option<Lifted> {
+pub fn pending(address: usize) -> Option<PendingRelease> {
     if is(Mode::Exact) {
-        return Some(Lifted::block(PoolKind::Heap, address));
+        return Some(PendingRelease::block(PoolKind::Heap, address));
     }
     released(address);
     None

@@ -10,7 +10,7 @@ use memshim_trace::resident::Heap;
 use crate::symbols;
 use crate::thread::Thread;
 
-const SHORTEST_PERIOD: Duration = Duration::from_millis(5);
+const MIN_PERIOD: Duration = Duration::from_millis(5);
 
 /// A reading that takes no longer costs a hundredth at the shortest period.
 const FREE_OF_CHARGE: Duration = Duration::from_micros(50);
@@ -40,7 +40,7 @@ impl HeapBooks {
         // SAFETY: it has no preconditions.
         let books = unsafe { ask() };
         let took = cpu_time().saturating_sub(began).saturating_sub(FREE_OF_CHARGE);
-        *due = now + SHORTEST_PERIOD.max((now - *first) / 500).max(took * 500);
+        *due = now + MIN_PERIOD.max((now - *first) / 500).max(took * 500);
         let heap = Heap {
             used_bytes: (books.uordblks + books.hblkhd) as u64,
             free_bytes: books.fordblks as u64,

@@ -20,7 +20,8 @@ use stamps::Timing;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use memshim_trace::context::ContextId;
-use memshim_trace::event::{BlindSpot, Event, Note, ThreadToken};
+use memshim_trace::coverage::BlindSpot;
+use memshim_trace::event::{Event, Note, ThreadToken};
 use memshim_trace::gpu;
 use memshim_trace::pool::{Pool, PoolKind};
 
@@ -210,17 +211,20 @@ pub fn identify_gpu(device: u8, uuid: [u8; 16], name: &[u8]) {
 
 /// A release that is undone if the real call fails.
 #[must_use]
-pub struct Lifted(PoolKind);
+pub struct PendingRelease(PoolKind);
 
-impl Lifted {
+impl PendingRelease {
     pub fn block(kind: PoolKind, address: usize) -> Self {
-        record(Some(kind), Event::Lift { kind, address: address as u64, thread: token() });
+        record(
+            Some(kind),
+            Event::PendingRelease { kind, address: address as u64, thread: token() },
+        );
         Self(kind)
     }
 
     pub fn range(kind: PoolKind, address: usize, size: usize) -> Self {
         let (address, size) = (address as u64, size as u64);
-        record(Some(kind), Event::LiftRange { kind, address, size, thread: token() });
+        record(Some(kind), Event::PendingRangeRelease { kind, address, size, thread: token() });
         Self(kind)
     }
 

@@ -4,9 +4,9 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use memshim_recorder::process::ProcessKey;
+use memshim_spool::process::ProcessKey;
 use memshim_trace::event::{Event, Note};
-use memshim_trace::ring::{Lane, Wrote};
+use memshim_trace::ring::{Advance, Lane};
 
 use super::Process;
 use super::seats::Occupied;
@@ -19,7 +19,7 @@ use crate::thread::Thread;
 const PATIENCE: Duration = Duration::from_secs(1);
 
 /// How long it waits for one that is working, in case that never ends.
-const LONGEST_WAIT: Duration = Duration::from_secs(20);
+const MAX_WAIT: Duration = Duration::from_secs(20);
 
 pub struct Pen<'a> {
     pub process: &'static Process,
@@ -73,11 +73,11 @@ fn make_room(process: &'static Process, lane: &mut Lane<'static>, stamp: u64) ->
     let mut wait: Option<Wait> = None;
     loop {
         let heartbeat = control.heartbeat();
-        let wrote = lane.advance(&process.file.ring());
-        if wrote != Wrote::Little {
+        let advanced = lane.advance(&process.file.ring());
+        if advanced != Advance::Claimed {
             control.wake_recorder();
         }
-        if wrote != Wrote::Everything {
+        if advanced != Advance::RingFull {
             process.publish_table_bytes();
             // On the shared lane, its events could not follow each other without stamps. And it
             // must not wait for malloc's locks, since a thread that has one may wait for the lane.
@@ -140,6 +140,6 @@ impl Wait {
         {
             self.progressed = now;
         }
-        now - self.progressed < PATIENCE && now - self.began < LONGEST_WAIT
+        now - self.progressed < PATIENCE && now - self.began < MAX_WAIT
     }
 }

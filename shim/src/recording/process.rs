@@ -9,7 +9,7 @@ use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64};
 
-use memshim_recorder::spool::RingFile;
+use memshim_spool::RingFile;
 use memshim_trace::ring::clock::Clock;
 use rustix::mm::Advice;
 

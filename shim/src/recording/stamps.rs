@@ -13,10 +13,10 @@ use memshim_trace::ring::clock::Clock;
 /// After a claim, a thread still reads the clock in order so often. Another thread may have looked
 /// just before the claim and read its clock just after, and those readings carry this one past it.
 const SETTLING_EVENTS: u32 = 32;
-const LONGEST_REST: u32 = 255;
+const MAX_REST: u32 = 255;
 
 /// How many events in a row may be [`Timing::Close`].
-const MOST_CLOSE: u32 = 7;
+const MAX_CLOSE: u32 = 7;
 
 /// How well an event's time has to be known.
 #[derive(Clone, Copy, PartialEq)]
@@ -62,7 +62,7 @@ impl Stamps {
     pub fn may_count_on(&self, Alone(alone): &Alone, timing: Timing) -> bool {
         timing != Timing::Exact
             && alone.load(Relaxed) == self.token()
-            && (timing == Timing::Any || self.close.replace(self.close.get() + 1) < MOST_CLOSE)
+            && (timing == Timing::Any || self.close.replace(self.close.get() + 1) < MAX_CLOSE)
     }
 
     #[inline(always)]
@@ -109,7 +109,7 @@ impl Stamps {
         } else if rest > 0 {
             self.rest.set((rest - 1, longest));
         } else {
-            self.rest.set((longest, (2 * longest + 1).min(LONGEST_REST)));
+            self.rest.set((longest, (2 * longest + 1).min(MAX_REST)));
             self.settling.set(SETTLING_EVENTS);
             alone.store(self.token() + 1, SeqCst);
         }

@@ -9,8 +9,8 @@ use std::ffi::{CStr, c_int};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-use memshim_recorder::process::{full_sample, own_peak_rss_bytes};
-use memshim_recorder::spool;
+use memshim_spool as spool;
+use memshim_spool::process::{full_sample, own_peak_rss_bytes};
 use rustix::process::{WaitId, WaitIdOptions};
 
 use super::threads;

@@ -16,8 +16,8 @@ use std::time::{Duration, Instant};
 
 pub use environment::get as variable;
 use exit::LastInLine;
-use memshim_recorder::spool::{Control, Failure, Identity, RingFile, Spool};
-use memshim_trace::event::BlindSpot;
+use memshim_spool::{Control, Failure, Identity, RingFile, Spool};
+use memshim_trace::coverage::BlindSpot;
 use memshim_trace::pool::PoolKind;
 
 use crate::context::native;

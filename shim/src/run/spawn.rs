@@ -12,8 +12,8 @@ use std::panic::AssertUnwindSafe;
 use std::path::Path;
 use std::sync::OnceLock;
 
-use memshim_recorder::process::own_thread_count;
-use memshim_recorder::spool::{Control, Failure, Spool};
+use memshim_spool::process::own_thread_count;
+use memshim_spool::{Control, Failure, Spool};
 use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 use rustix::process::{Pid, WaitOptions};
 
@@ -109,7 +109,7 @@ fn clone(mut work: Work<'_>) -> io::Result<Pid> {
 /// Has the job told when the recorder runs out of memory, which would otherwise abort it in silence.
 fn report_exhaustion(spool: &Spool) {
     static CONTROL: OnceLock<Control> = OnceLock::new();
-    if spool.control().is_ok_and(|control| CONTROL.set(control).is_ok()) {
+    if Control::open(spool).is_ok_and(|control| CONTROL.set(control).is_ok()) {
         crate::allocator::on_exhaustion(|| {
             CONTROL.get().inspect(|control| control.fail(Failure::OutOfMemory));
             super::exit::now(1)
@@ -137,7 +137,7 @@ fn detach(trace: File) -> io::Result<File> {
     _ = rustix::thread::set_name(NAME);
     // Otherwise `pgrep -f train.py` would find us too.
     if let Some(arguments) =
-        memshim_recorder::process::own_arguments().ok().filter(|range| !range.is_empty())
+        memshim_spool::process::own_arguments().ok().filter(|range| !range.is_empty())
     {
         // SAFETY: the kernel put the arguments there, on the stack, and nothing here uses them.
         let arguments =

@@ -8,11 +8,11 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::time::{Duration, SystemTime};
 
-use memshim_recorder::process::{ProcessKey, boot_id};
-use memshim_recorder::spool::{self, Control, Identity, Manifest, RingFile, Spool};
-use memshim_recorder::{claim, preload};
+use memshim_spool::process::{ProcessKey, boot_id};
+use memshim_spool::{self as spool, Control, Identity, Manifest, RingFile, Spool};
+use memshim_spool::{claim, preload};
 use memshim_trace::file::Writer;
-use memshim_trace::record::{self, Record};
+use memshim_trace::record::{self, Launch, Record};
 use memshim_trace::ring::clock::{Clock, Source};
 
 use super::exit::LastInLine;
@@ -61,7 +61,7 @@ pub fn start() -> Option<(Run, Option<RingFile>)> {
         crate::hooks::record_driver_calls();
     }
     let started = match inherited.map(|spool| Spool::at(OsStr::from_bytes(spool).into())) {
-        Some(spool) => match spool.control() {
+        Some(spool) => match Control::open(&spool) {
             Ok(control) if control.failure().is_some() => return None,
             Ok(control) if control.recorder_is_alive() => describe(spool, control, &settings)
                 .map(|run| (run, None))
@@ -165,6 +165,7 @@ fn new_run(
                 .trim_ascii()
                 .into(),
             generation: 0,
+            started_unix_ns: unix_ns_at_zero(&run.control.manifest.clock),
         });
         let trace_bytes = Writer::create(&trace).append(&[header]).map_err(Trouble::Trace)?;
         spawn::recorder(&spool, &run.control, (trace, trace_bytes), older.as_deref())
@@ -201,9 +202,11 @@ fn describe(spool: Spool, control: Control, settings: &Settings) -> io::Result<R
         arguments: arguments.map(<[u8]>::to_vec).collect(),
         is_fork: false,
         scans_holders: settings.scans_holders,
-        rank: ["RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID"]
-            .into_iter()
-            .find_map(|name| std::str::from_utf8(environment::get(name)?).ok()?.parse().ok()),
+        rank: from_launcher(["RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID"]),
+        launch: Launch {
+            job_id: from_launcher(["TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "RAY_JOB_ID"]),
+            world_size: from_launcher(["WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_NTASKS"]),
+        },
     };
     Ok(Run {
         identity: identify(&control, program)?,
@@ -214,6 +217,20 @@ fn describe(spool: Spool, control: Control, settings: &Settings) -> io::Result<R
         native_everywhere: settings.native_everywhere,
         last_in_line: LastInLine::find(),
     })
+}
+
+/// The first of these variables that has a short value of the right type. torchrun calls a job that
+/// was given no name "none".
+fn from_launcher<T: std::str::FromStr>(names: [&str; 3]) -> Option<T> {
+    let values = names.into_iter().filter_map(environment::get);
+    let mut values = values.filter(|value| value.len() <= 256 && *value != b"none");
+    values.find_map(|value| str::from_utf8(value).ok()?.parse().ok())
+}
+
+/// The wall-clock time at which `clock` read zero.
+fn unix_ns_at_zero(clock: &Clock) -> Option<u64> {
+    let now_ns = SystemTime::UNIX_EPOCH.elapsed().ok()?.as_nanos() as u64;
+    now_ns.checked_sub(clock.elapsed_ns())
 }
 
 /// `program`, as running in this process from now on.

@@ -7,7 +7,7 @@
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
 
-use memshim_recorder::process::{for_each_line, open, own_thread_count};
+use memshim_spool::process::{for_each_line, open, own_thread_count};
 use rustix::fs::RawDir;
 
 /// glibc's `SIGSETXID`.

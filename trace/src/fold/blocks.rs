@@ -27,14 +27,14 @@ pub enum BlockChange {
     Numbered((PoolKind, u64), Numbered),
 }
 
-/// A tensor as the story knows it.
+/// A tensor as the tensor log knows it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Numbered {
     pub(super) number: u64,
     pub(super) size: u64,
-    /// Only a new volume needs it, and a copy of the blocks begins none.
+    /// Only a new section needs it, and a copy of the blocks begins none.
     #[serde(skip)]
-    pub(super) form: u32,
+    pub(super) descriptor: u32,
 }
 
 const SLOT_BITS: u32 = 11;

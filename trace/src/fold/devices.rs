@@ -8,12 +8,12 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use super::Block;
-use crate::gpu::{Books, Failure, GpuRecord, OutOfMemory, Piece, Segment};
+use crate::gpu::{DeviceUsage, Failure, GpuRecord, OutOfMemory, Piece, Segment};
 use crate::pool::PoolKind;
 
 /// A post-mortem keeps the layout of this many segments, and this many pieces in all.
-const MOST_SEGMENTS: usize = 40;
-const MOST_PIECES: usize = 4096;
+const MAX_SEGMENTS: usize = 40;
+const MAX_PIECES: usize = 4096;
 
 #[derive(Default)]
 pub struct Devices {
@@ -22,8 +22,8 @@ pub struct Devices {
 
 #[derive(Default)]
 struct Device {
-    now: Books,
-    peak: Books,
+    now: DeviceUsage,
+    peak: DeviceUsage,
     changed: bool,
     reserved_changed_ns: u64,
     /// By address.
@@ -54,8 +54,8 @@ fn shift(figure: &mut u64, bytes: u64, added: bool) {
 
 impl Device {
     fn count_tensor(&mut self, address: u64, size: u64, added: bool) {
-        let books = &mut self.now;
-        shift(&mut books.tensor_bytes, size, added);
+        let usage = &mut self.now;
+        shift(&mut usage.tensor_bytes, size, added);
         let below_end = self.segments.range_mut(..address.saturating_add(size)).rev();
         let touched =
             below_end.take_while(|(start, segment)| start.saturating_add(segment.size) > address);
@@ -63,39 +63,39 @@ impl Device {
         for (_, segment) in touched {
             let is_only_tensor = segment.tensors == u64::from(!added);
             if is_only_tensor && !segment.is_private {
-                shift(&mut books.busy_segment_bytes, segment.size, added);
+                shift(&mut usage.busy_segment_bytes, segment.size, added);
             }
             shift(&mut segment.tensors, 1, added);
             is_private = Some(segment.is_private);
         }
         match is_private {
-            Some(true) => shift(&mut books.private_tensor_bytes, size, added),
+            Some(true) => shift(&mut usage.private_tensor_bytes, size, added),
             Some(false) => {}
-            None => shift(&mut books.outside_tensor_bytes, size, added),
+            None => shift(&mut usage.outside_tensor_bytes, size, added),
         }
     }
 
     fn count_reserved(&mut self, address: u64, size: u64, owner: Owner, added: bool) {
-        let (books, is_private) = (&mut self.now, owner == Owner::PrivatePool);
-        shift(&mut books.reserved_bytes, size, added);
+        let (usage, is_private) = (&mut self.now, owner == Owner::PrivatePool);
+        shift(&mut usage.reserved_bytes, size, added);
         if owner == Owner::Library {
             return;
         }
-        shift(&mut books.segment_bytes, size, added);
+        shift(&mut usage.segment_bytes, size, added);
         if is_private {
-            shift(&mut books.private_segment_bytes, size, added);
+            shift(&mut usage.private_segment_bytes, size, added);
         }
         if added {
             self.segments.insert(address, LiveSegment { size, tensors: 0, is_private });
         } else if self.segments.remove(&address).is_some_and(|gone| gone.tensors > 0) && !is_private
         {
-            shift(&mut books.busy_segment_bytes, size, added);
+            shift(&mut usage.busy_segment_bytes, size, added);
         }
     }
 }
 
 impl Devices {
-    pub fn inherit_peak(&mut self, device: u8, peak: Books) {
+    pub fn inherit_peak(&mut self, device: u8, peak: DeviceUsage) {
         self.devices.entry(device).or_default().peak = peak;
     }
 
@@ -110,7 +110,7 @@ impl Devices {
             device.reserved_changed_ns = now_ns;
         }
         (device.now.at_ns, device.changed) = (now_ns, true);
-        let height = |books: Books| (books.reserved_bytes, books.tensor_bytes);
+        let height = |usage: DeviceUsage| (usage.reserved_bytes, usage.tensor_bytes);
         if height(device.now) > height(device.peak) {
             device.peak = device.now;
         }
@@ -126,7 +126,7 @@ impl Devices {
     /// The books that have changed since the last call.
     pub fn changes(&mut self) -> impl Iterator<Item = GpuRecord> {
         self.devices.iter_mut().filter_map(|(number, device)| {
-            std::mem::take(&mut device.changed).then_some(GpuRecord::Books {
+            std::mem::take(&mut device.changed).then_some(GpuRecord::DeviceUsage {
                 device: *number,
                 peak: device.peak,
                 now: device.now,
@@ -160,8 +160,8 @@ impl Devices {
         let (mut segments, gaps): (Vec<_>, Vec<_>) = ranges.iter().map(within).unzip();
 
         segments.sort_by_key(|segment| Reverse((segment.free_bytes, segment.size)));
-        segments.truncate(MOST_SEGMENTS);
-        let mut room = MOST_PIECES;
+        segments.truncate(MAX_SEGMENTS);
+        let mut room = MAX_PIECES;
         for segment in &mut segments {
             match room.checked_sub(segment.pieces.len()) {
                 Some(left) => room = left,
@@ -170,7 +170,7 @@ impl Devices {
         }
         OutOfMemory {
             failure,
-            books: Books { at_ns: now_ns, ..device.now },
+            usage: DeviceUsage { at_ns: now_ns, ..device.now },
             largest_gap_bytes: gaps.into_iter().max().unwrap_or(0),
             segment_count: ranges.len() as u64,
             segments,

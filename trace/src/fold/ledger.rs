@@ -8,7 +8,7 @@ use crate::context::ContextId;
 use crate::pool::{Amount, Pool};
 use crate::record::{ContextChange, PoolChange};
 
-const LEAST_CLIMB_BYTES: u64 = 1 << 20;
+const MIN_CLIMB_BYTES: u64 = 1 << 20;
 
 pub struct Ledger {
     pool: Pool,
@@ -49,7 +49,7 @@ impl Ledger {
             live: Amount::ZERO,
             peak_bytes: 0,
             peak_number: 0,
-            climb_bytes: LEAST_CLIMB_BYTES,
+            climb_bytes: MIN_CLIMB_BYTES,
             accounts: Vec::new(),
             touched: Vec::new(),
             allocated: Amount::ZERO,
@@ -132,7 +132,7 @@ impl Ledger {
             return None;
         }
         self.climb_bytes =
-            self.peak_bytes.saturating_add(LEAST_CLIMB_BYTES.max(self.peak_bytes / 32));
+            self.peak_bytes.saturating_add(MIN_CLIMB_BYTES.max(self.peak_bytes / 32));
         let mut contexts = Vec::new();
         for touched in self.touched.drain(..) {
             let Touched { context, live, floor, at_peak, peak_number } = touched;

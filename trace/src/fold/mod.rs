@@ -7,17 +7,17 @@
 
 mod blocks;
 mod devices;
+mod holder_scans;
 mod ledger;
-mod looks;
-mod teller;
+mod log_writer;
 mod ticks;
 mod tree;
 
 pub use blocks::{Block, BlockChange, Blocks};
 use devices::{Devices, Owner};
+use holder_scans::HolderScans;
 use ledger::Ledger;
-use looks::Looks;
-use teller::Teller;
+use log_writer::LogWriter;
 use ticks::Ticks;
 use tree::Tree;
 
@@ -25,18 +25,18 @@ use crate::Map;
 use crate::context::{Context, ContextId, MAX_CONTEXTS};
 use crate::event::{Event, Note, ThreadToken};
 use crate::gpu::GpuRecord;
-use crate::holder::{Collected, Reach};
+use crate::holder::{Collected, ScanScope};
 use crate::module::Weight;
 use crate::pool::{Amount, Pool, PoolKind};
-use crate::record::{How, Interval, Mark, ProgramId, Record};
+use crate::record::{ExitKind, Interval, IntervalEnd, ProgramId, Record};
 use crate::resident::Resident;
-use crate::steps::Signal;
-use crate::story::{Entry, Form};
+use crate::steps::StepSource;
+use crate::tensor_log::{Entry, TensorDescriptor};
 
 /// An interval lasts a thousandth of the program's age, and at least this long.
-const SHORTEST_INTERVAL_NS: u64 = 2_000_000;
+const MIN_INTERVAL_NS: u64 = 2_000_000;
 
-const LEAST_COLLECTED_BYTES: u64 = 64 << 10;
+const MIN_COLLECTED_BYTES: u64 = 64 << 10;
 
 pub struct Fold {
     program: ProgramId,
@@ -44,14 +44,14 @@ pub struct Fold {
     blocks: Blocks,
     ledgers: Vec<Ledger>,
     devices: Devices,
-    teller: Teller,
+    log_writer: LogWriter,
     ticks: Ticks,
-    looks: Looks,
+    holder_scans: HolderScans,
     tree: Tree,
     /// What Python's collector has freed in the open interval.
     collected: Map<(Pool, ContextId), Amount>,
-    /// What each thread's latest lift took.
-    lifted: Map<ThreadToken, Vec<(u64, Block)>>,
+    /// What each thread's latest pending release took.
+    pending: Map<ThreadToken, Vec<(u64, Block)>>,
     /// The start of the open interval, and when it is due to close.
     open: Option<(u64, u64)>,
     now_ns: u64,
@@ -60,7 +60,7 @@ pub struct Fold {
     contexts: Vec<Context>,
     records: Vec<Record>,
     /// The pids of the children that the program has waited for, and how each ended.
-    ended_children: Vec<(u32, How)>,
+    ended_children: Vec<(u32, ExitKind)>,
 }
 
 impl Fold {
@@ -72,12 +72,12 @@ impl Fold {
             blocks: Blocks::default(),
             ledgers: Vec::new(),
             devices: Devices::default(),
-            teller: Teller::new(limit_bytes),
+            log_writer: LogWriter::new(limit_bytes),
             ticks: Ticks::default(),
-            looks: Looks::default(),
+            holder_scans: HolderScans::default(),
             tree: Tree::default(),
             collected: Map::default(),
-            lifted: Map::default(),
+            pending: Map::default(),
             open: None,
             now_ns: started_ns,
             script_ended: false,
@@ -101,7 +101,7 @@ impl Fold {
         }
         program.names().iter().for_each(|name| fold.tree.add_name(name));
         program.contexts().iter().for_each(|context| _ = fold.tree.add(*context));
-        fold.teller = Teller::resume(&program.story);
+        fold.log_writer = LogWriter::resume(&program.tensor_log);
         fold.ticks = Ticks::resume(&program.ticks, |context| fold.tree.node(context).parent);
         // Segments come before the tensors that lie in them.
         for (address, block) in blocks.iter() {
@@ -117,7 +117,7 @@ impl Fold {
         let time_ns = time_ns.max(self.now_ns);
         if self.open.is_none_or(|(_, due_ns)| time_ns >= due_ns) {
             self.close(None);
-            let length_ns = ((time_ns - self.started_ns) / 1000).max(SHORTEST_INTERVAL_NS);
+            let length_ns = ((time_ns - self.started_ns) / 1000).max(MIN_INTERVAL_NS);
             self.open = Some((time_ns, time_ns.saturating_add(length_ns)));
         }
         self.now_ns = time_ns;
@@ -143,12 +143,16 @@ impl Fold {
             }
             Event::Tensor { pool, address, size, context, shape } => {
                 let context = self.tree.known(context);
-                self.teller.made(&mut self.blocks, address, Form { pool, size, context, shape });
+                self.log_writer.made(
+                    &mut self.blocks,
+                    address,
+                    TensorDescriptor { pool, size, context, shape },
+                );
                 self.allocate(address, Block { size, context, pool });
             }
             Event::TensorRelease { kind, address, by } => {
                 let by = self.tree.known(by);
-                self.teller.freed(&mut self.blocks, (kind, address), by);
+                self.log_writer.freed(&mut self.blocks, (kind, address), by);
                 self.release(kind, address);
             }
             Event::Collected { kind, address } => {
@@ -161,30 +165,32 @@ impl Fold {
                 }
             }
             Event::Held { address, path, used_bytes } => self.held(address, path, used_bytes),
-            Event::Input { address, bytes } => self.teller.input(&self.blocks, address, bytes),
+            Event::Input { address, bytes } => self.log_writer.input(&self.blocks, address, bytes),
             Event::Call(context) => {
-                self.teller.call(self.tree.known(context), self.tree.node(context).is_operator)
+                self.log_writer.call(self.tree.known(context), self.tree.node(context).is_operator)
             }
-            Event::Return(context) => self.teller.tell(Entry::Return(self.tree.known(context))),
-            Event::Lift { kind, address, thread } => {
-                let lifted = self.lifted.entry(thread).or_default();
-                lifted.clear();
+            Event::Return(context) => {
+                self.log_writer.append(Entry::Return(self.tree.known(context)))
+            }
+            Event::PendingRelease { kind, address, thread } => {
+                let pending = self.pending.entry(thread).or_default();
+                pending.clear();
                 if let Some(block) = self.blocks.remove(kind, address) {
-                    lifted.push((address, block));
+                    pending.push((address, block));
                     self.count_out(address, block);
                 }
             }
-            Event::LiftRange { kind, address, size, thread } => {
-                let lifted = self.cut(kind, address, address.saturating_add(size));
-                self.lifted.insert(thread, lifted);
+            Event::PendingRangeRelease { kind, address, size, thread } => {
+                let pending = self.cut(kind, address, address.saturating_add(size));
+                self.pending.insert(thread, pending);
             }
             Event::Restore { thread } => {
-                for (address, block) in self.lifted.remove(&thread).unwrap_or_default() {
+                for (address, block) in self.pending.remove(&thread).unwrap_or_default() {
                     self.insert(address, block);
                 }
             }
             Event::Reallocate { pool, address, size, context, thread } => {
-                if self.lifted.remove(&thread).is_some_and(|lifted| !lifted.is_empty()) {
+                if self.pending.remove(&thread).is_some_and(|pending| !pending.is_empty()) {
                     self.allocate(address, Block { size, context, pool });
                 }
             }
@@ -193,28 +199,31 @@ impl Fold {
                 self.names.push(name.to_vec());
             }
             Event::Context(context) => self.contexts.push(self.tree.add(context)),
-            Event::Tick(signal) => self.tick(signal),
+            Event::Tick(source) => self.tick(source),
             // Several threads can notice the end at once.
             Event::ScriptEnd if self.script_ended => {}
             Event::ScriptEnd => {
                 self.script_ended = true;
-                self.note_books();
-                self.teller.tell(Entry::ScriptEnd);
-                self.close(Some(Mark::ScriptEnd));
+                self.note_usage();
+                self.log_writer.append(Entry::ScriptEnd);
+                self.close(Some(IntervalEnd::ScriptEnd));
             }
             Event::Note(Note::Blind(spot)) => self.records.push(Record::Blind(self.program, spot)),
-            Event::Note(Note::Module(module, fact)) => {
-                self.records.push(Record::Module(self.program, self.tree.known(module), fact))
+            Event::Note(Note::Module(module, info)) => {
+                self.records.push(Record::Module(self.program, self.tree.known(module), info))
             }
             Event::Note(Note::Weight { address, weight }) => self.weight(address, weight),
-            Event::Note(Note::LookEnds { is_far, took_ns }) => {
+            Event::Note(Note::HolderScanEnds { is_far, took_ns }) => {
                 self.close(None);
-                let look = self.looks.end(
-                    if is_far { Reach::Far } else { Reach::Near },
+                let scan = self.holder_scans.end(
+                    if is_far { ScanScope::Far } else { ScanScope::Near },
                     took_ns,
                     self.now_ns,
                 );
-                self.records.push(Record::Look(self.program, look));
+                self.records.push(Record::HolderScan(self.program, scan));
+            }
+            Event::Note(Note::SelfTest(check, has_passed)) => {
+                self.records.push(Record::SelfTest(self.program, check, has_passed))
             }
             Event::Note(Note::Heap(heap)) => {
                 self.records.push(Record::Resident(self.program, Resident::Heap(self.now_ns, heap)))
@@ -242,18 +251,18 @@ impl Fold {
         }
     }
 
-    fn tick(&mut self, signal: Signal) {
-        let signal = match signal {
-            Signal::Loop(context) => {
+    fn tick(&mut self, source: StepSource) {
+        let source = match source {
+            StepSource::Loop(context) => {
                 self.ticks.name_loop(self.tree.node(context).parent, self.tree.known(context))
             }
             other => other,
         };
         let is_ripe = self.open.is_some_and(|(start, due)| self.now_ns >= start.midpoint(due));
-        if let Some(ends_interval) = self.ticks.add(signal, self.now_ns, is_ripe) {
-            self.teller.tell(Entry::Tick(signal));
+        if let Some(ends_interval) = self.ticks.add(source, self.now_ns, is_ripe) {
+            self.log_writer.append(Entry::Tick(source));
             if ends_interval {
-                self.close(Some(Mark::Tick(signal)));
+                self.close(Some(IntervalEnd::Tick(source)));
             }
         }
     }
@@ -274,7 +283,7 @@ impl Fold {
         if let Some((tensor, weight)) =
             self.blocks.tensor(address).map(|tensor| (tensor, weight)).or_else(within)
         {
-            self.teller.weight(tensor, weight);
+            self.log_writer.weight(tensor, weight);
         }
     }
 
@@ -283,17 +292,17 @@ impl Fold {
         use PoolKind::*;
         let kinds = [CpuTensors, CudaTensors, MappedTensors, Heap, Python];
         if let Some(block) = kinds.into_iter().find_map(|kind| self.blocks.get(kind, address)) {
-            self.looks.find(address, block, self.tree.known(path), used_bytes);
+            self.holder_scans.find(address, block, self.tree.known(path), used_bytes);
         }
     }
 
     /// How far the job should look for holders now, if at all, and for how many nanoseconds.
-    pub fn take_wish(&mut self) -> Option<(Reach, u64)> {
-        self.looks.take_wish(self.now_ns, self.now_ns - self.started_ns)
+    pub fn take_scan_request(&mut self) -> Option<(ScanScope, u64)> {
+        self.holder_scans.take_scan_request(self.now_ns, self.now_ns - self.started_ns)
     }
 
     /// The children that the program has waited for since the last call, by pid.
-    pub fn take_ended_children(&mut self) -> Vec<(u32, How)> {
+    pub fn take_ended_children(&mut self) -> Vec<(u32, ExitKind)> {
         std::mem::take(&mut self.ended_children)
     }
 
@@ -301,8 +310,8 @@ impl Fold {
         self.records.push(Record::Gpu(self.program, record));
     }
 
-    fn note_books(&mut self) {
-        self.records.extend(self.devices.changes().map(|books| Record::Gpu(self.program, books)));
+    fn note_usage(&mut self) {
+        self.records.extend(self.devices.changes().map(|usage| Record::Gpu(self.program, usage)));
     }
 
     /// Closes the open interval and moves the new records to `records`. `changes` gets what a
@@ -312,7 +321,7 @@ impl Fold {
             self.count_missed(stale);
         }
         self.close(None);
-        self.note_books();
+        self.note_usage();
         // Definitions go first, since the intervals use them.
         if !self.names.is_empty() {
             records.push(Record::Names(self.program, std::mem::take(&mut self.names)));
@@ -428,17 +437,17 @@ impl Fold {
     }
 
     #[inline(never)]
-    fn close(&mut self, mark: Option<Mark>) {
+    fn close(&mut self, mark: Option<IntervalEnd>) {
         let start_ns = self.open.take().map_or(self.now_ns, |(start_ns, _)| start_ns);
         let is_scripts =
             |context| self.tree.node(context).in_script && self.tree.node(context).is_pythons();
         let script_ran = self.ledgers.iter().flat_map(Ledger::touched).any(is_scripts);
         let pools: Vec<_> = self.ledgers.iter_mut().filter_map(Ledger::close).collect();
         for change in &pools {
-            self.looks.watch(change, |context| self.tree.node(context).is_pythons());
+            self.holder_scans.watch(change, |context| self.tree.node(context).is_pythons());
         }
         let collected =
-            self.collected.drain().filter(|(_, amount)| amount.bytes >= LEAST_COLLECTED_BYTES);
+            self.collected.drain().filter(|(_, amount)| amount.bytes >= MIN_COLLECTED_BYTES);
         let rows: Vec<_> =
             collected.map(|((pool, context), amount)| (pool, context, amount)).collect();
         if !rows.is_empty() {
@@ -448,12 +457,12 @@ impl Fold {
             ));
         }
         let ticks = self.ticks.close();
-        let chapter = self.teller.close(self.now_ns);
-        self.records.extend(chapter.map(|chapter| Record::Story(self.program, chapter)));
+        let chunk = self.log_writer.close(self.now_ns);
+        self.records.extend(chunk.map(|chunk| Record::TensorLog(self.program, chunk)));
         if !self.script_ended {
             let now = (self.now_ns, self.ticks.tally());
-            let opening = self.teller.turn(&mut self.blocks, now, mark.is_some());
-            self.records.extend(opening.map(|opening| Record::Volume(self.program, opening)));
+            let opening = self.log_writer.turn(&mut self.blocks, now, mark.is_some());
+            self.records.extend(opening.map(|opening| Record::LogSection(self.program, opening)));
         }
         if !pools.is_empty() || mark.is_some() || !ticks.is_empty() {
             let interval = Interval {

@@ -3,20 +3,20 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use crate::context::ContextId;
-use crate::gpu::{Books, Identity, OutOfMemory, Reading};
+use crate::gpu::{DeviceUsage, Identity, OutOfMemory, Reading};
 use crate::pool::Amount;
 use crate::steps::Tally;
 
 /// Enough that the latest is still there after the last few were withdrawn.
-pub const MOST_POST_MORTEMS: usize = 8;
-const MOST_READINGS: usize = 4096;
+pub const MAX_POST_MORTEMS: usize = 8;
+const MAX_READINGS: usize = 4096;
 
 #[derive(Default)]
 pub struct Gpu {
     pub identity: Option<Identity>,
-    pub peak: Books,
+    pub peak: DeviceUsage,
     /// When the script ended, or else at the last event.
-    pub end: Books,
+    pub end: DeviceUsage,
     pub readings: Vec<Reading>,
     /// Some tensors have lain in memory that was taken in a way that the shim does not see.
     pub has_unseen_segments: bool,
@@ -41,7 +41,7 @@ impl Gpu {
     pub(super) fn add_post_mortem(&mut self, post_mortem: PostMortem) {
         self.failures += 1;
         self.post_mortems.push_back(post_mortem);
-        if self.post_mortems.len() > MOST_POST_MORTEMS {
+        if self.post_mortems.len() > MAX_POST_MORTEMS {
             self.post_mortems.pop_front();
         }
     }
@@ -64,7 +64,7 @@ impl Gpu {
 
     /// Thins the older readings, but keeps the one after the peak.
     pub(super) fn add_reading(&mut self, reading: Reading) {
-        if self.readings.len() >= MOST_READINGS {
+        if self.readings.len() >= MAX_READINGS {
             let after_peak =
                 self.readings.partition_point(|reading| reading.at_ns < self.peak.at_ns);
             let mut indices = 0..;

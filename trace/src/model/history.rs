@@ -6,8 +6,8 @@
 
 use crate::context::ContextId;
 use crate::pool::{Amount, Pool};
-use crate::record::{ContextChange, Interval, Mark};
-use crate::steps::Signal;
+use crate::record::{ContextChange, Interval, IntervalEnd};
+use crate::steps::StepSource;
 
 const MAX_POINTS: usize = 2048;
 
@@ -22,9 +22,9 @@ pub struct History {
 pub struct Point {
     pub start_ns: u64,
     pub end_ns: u64,
-    ticks: Vec<(Signal, u64)>,
+    ticks: Vec<(StepSource, u64)>,
     /// The event that it ends with.
-    pub mark: Option<Mark>,
+    pub mark: Option<IntervalEnd>,
     /// Whether it comes after the end of the script.
     pub teardown: bool,
     /// The pools that had events.
@@ -68,20 +68,20 @@ impl History {
         &self.points
     }
 
-    /// `signal` is what gives the steps, as far as is known by now.
-    pub(super) fn push(&mut self, point: Point, weight: u64, signal: Option<Signal>) {
-        self.add(Point { weight, ..point }, signal);
+    /// `source` is what gives the steps, as far as is known by now.
+    pub(super) fn push(&mut self, point: Point, weight: u64, source: Option<StepSource>) {
+        self.add(Point { weight, ..point }, source);
         while self.points.len() > MAX_POINTS && self.doublings < 62 {
             self.doublings += 1;
             for point in std::mem::take(&mut self.points) {
-                self.add(point, signal);
+                self.add(point, source);
             }
         }
     }
 
-    fn add(&mut self, mut point: Point, signal: Option<Signal>) {
+    fn add(&mut self, mut point: Point, source: Option<StepSource>) {
         while let Some(mut last) =
-            self.points.pop_if(|last| last.can_absorb(&point, self.doublings, signal))
+            self.points.pop_if(|last| last.can_absorb(&point, self.doublings, source))
         {
             last.absorb(point);
             point = last;
@@ -103,12 +103,13 @@ impl Point {
         }
     }
 
-    pub fn ticks(&self, signal: Signal) -> u64 {
-        self.ticks.iter().find(|(counted, _)| *counted == signal).map_or(0, |(_, ticks)| *ticks)
+    pub fn ticks(&self, source: StepSource) -> u64 {
+        self.ticks.iter().find(|(counted, _)| *counted == source).map_or(0, |(_, ticks)| *ticks)
     }
 
-    fn can_absorb(&self, later: &Self, doublings: u32, signal: Option<Signal>) -> bool {
-        let ends_a_step = |point: &Self| signal.is_some_and(|s| point.mark == Some(Mark::Tick(s)));
+    fn can_absorb(&self, later: &Self, doublings: u32, source: Option<StepSource>) -> bool {
+        let ends_a_step =
+            |point: &Self| source.is_some_and(|s| point.mark == Some(IntervalEnd::Tick(s)));
         (self.weight + later.weight) >> doublings == 0
             && self.teardown == later.teardown
             && (!ends_a_step(self) || ends_a_step(later))

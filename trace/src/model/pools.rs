@@ -4,8 +4,8 @@ use super::history::{Level, PoolPoint};
 use crate::Map;
 use crate::context::ContextId;
 use crate::pool::Amount;
-use crate::record::{Interval, Mark, PoolChange};
-use crate::steps::{Signal, Tally};
+use crate::record::{Interval, IntervalEnd, PoolChange};
+use crate::steps::{StepSource, Tally};
 
 #[derive(Default)]
 pub struct PoolState {
@@ -13,8 +13,8 @@ pub struct PoolState {
     pub missed_releases: u64,
     pub peak_bytes: u64,
     pub peak_ns: u64,
-    /// The ticks before the peak's interval, and the signals that ticked within it.
-    peak_ticks: (Tally, Vec<Signal>),
+    /// The ticks before the peak's interval, and the step sources that ticked within it.
+    peak_ticks: (Tally, Vec<StepSource>),
     /// As in the fold, a context saves its share of a peak when it is next changed.
     peak_number: u64,
     accounts: Map<ContextId, Account>,
@@ -58,16 +58,16 @@ impl PoolState {
     }
 
     pub(super) fn date_peak(&mut self, before: &Tally, interval: &Interval) {
-        let within = interval.ticks.iter().filter(|(signal, ticks)| {
-            *ticks > u64::from(interval.mark == Some(Mark::Tick(*signal)))
+        let within = interval.ticks.iter().filter(|(source, ticks)| {
+            *ticks > u64::from(interval.mark == Some(IntervalEnd::Tick(*source)))
         });
-        self.peak_ticks = (before.clone(), within.map(|(signal, _)| *signal).collect());
+        self.peak_ticks = (before.clone(), within.map(|(source, _)| *source).collect());
     }
 
     /// `None` if the peak's interval has several steps.
-    pub fn ticks_before_peak(&self, signal: Signal) -> Option<u64> {
+    pub fn ticks_before_peak(&self, source: StepSource) -> Option<u64> {
         let (before, within) = &self.peak_ticks;
-        (!within.contains(&signal)).then(|| before.ticks(signal))
+        (!within.contains(&source)).then(|| before.ticks(source))
     }
 
     pub(super) fn note_script_end(&mut self) {

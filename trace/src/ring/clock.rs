@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::arch;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Source {
     /// The processor's time-stamp counter, where the kernel found it equal on all cores.
@@ -16,7 +18,9 @@ impl Source {
         // The kernel drops a counter from this list once it has seen it disagree between cores.
         let sources = "/sys/devices/system/clocksource/clocksource0/available_clocksource";
         match std::fs::read_to_string(sources) {
-            Ok(list) if list.split_whitespace().any(|name| name == "tsc") => Self::Tsc,
+            Ok(list) if list.split_whitespace().any(|name| Some(name) == arch::COUNTER_NAME) => {
+                Self::Tsc
+            }
             _ => Self::Monotonic,
         }
     }
@@ -24,13 +28,12 @@ impl Source {
     #[inline]
     fn read(self) -> u64 {
         match self {
-            // SAFETY: every x86-64 processor has both instructions, and they touch no memory.
-            // Without the fence the counter could be read ahead of the load that handed this
-            // thread the block.
-            Self::Tsc => unsafe {
-                std::arch::x86_64::_mm_lfence();
-                std::arch::x86_64::_rdtsc()
-            },
+            Self::Tsc => {
+                // Without the fence, the counter could be read ahead of the load that handed this
+                // thread the block.
+                arch::load_fence();
+                arch::read_counter()
+            }
             Self::Monotonic => monotonic_ns(),
         }
     }
@@ -64,11 +67,7 @@ impl Clock {
     #[inline(always)]
     pub fn quick_stamp(&self, in_order: bool) -> Option<u64> {
         (self.source == Source::Tsc).then(|| {
-            let ticks = match in_order {
-                true => Source::Tsc.read(),
-                // SAFETY: every x86-64 processor has the instruction, and it touches no memory.
-                false => unsafe { std::arch::x86_64::_rdtsc() },
-            };
+            let ticks = if in_order { Source::Tsc.read() } else { arch::read_counter() };
             ticks.saturating_sub(self.origin_ticks)
         })
     }
@@ -76,9 +75,13 @@ impl Clock {
     /// The time up to which a reader may take events. No later load is made before it is read.
     pub fn horizon(&self) -> u64 {
         let stamp = self.stamp();
-        // SAFETY: every x86-64 processor has the instruction, and it touches no memory.
-        unsafe { std::arch::x86_64::_mm_lfence() };
+        arch::load_fence();
         stamp
+    }
+
+    /// The time since the run began.
+    pub fn elapsed_ns(&self) -> u64 {
+        monotonic_ns().saturating_sub(self.origin_ns)
     }
 
     /// The length of a tick, measured over the run so far.

@@ -7,14 +7,14 @@ use crate::context::{ContextId, MAX_NAME_BYTES};
 use crate::event::{Event, ThreadToken};
 use crate::pool::{Pool, PoolKind};
 use crate::shape::{MAX_RANK, Shape};
-use crate::steps::Signal;
+use crate::steps::StepSource;
 
 const HEAP_ALLOCATE: u8 = 1;
 const HEAP_RELEASE: u8 = 2;
 const ALLOCATE: u8 = 3;
 const RELEASE: u8 = 4;
-const LIFT: u8 = 5;
-const LIFT_RANGE: u8 = 6;
+const PENDING_RELEASE: u8 = 5;
+const PENDING_RANGE_RELEASE: u8 = 6;
 const RESTORE: u8 = 7;
 const REALLOCATE: u8 = 8;
 const NAME: u8 = 9;
@@ -99,9 +99,11 @@ pub fn encode<R>(stamp: u64, event: Event<'_>, put: impl FnOnce(&[u64]) -> R) ->
             put(&[head(ALLOCATE), address, size, pack_owner(pool, context)])
         }
         Event::Release { kind, address } => put(&[head(RELEASE), address, kind as u64]),
-        Event::Lift { kind, address, thread } => put(&[head(LIFT), address, kind as u64, thread.0]),
-        Event::LiftRange { kind, address, size, thread } => {
-            put(&[head(LIFT_RANGE), address, size, kind as u64, thread.0])
+        Event::PendingRelease { kind, address, thread } => {
+            put(&[head(PENDING_RELEASE), address, kind as u64, thread.0])
+        }
+        Event::PendingRangeRelease { kind, address, size, thread } => {
+            put(&[head(PENDING_RANGE_RELEASE), address, size, kind as u64, thread.0])
         }
         Event::Restore { thread } => put(&[head(RESTORE), thread.0]),
         Event::Reallocate { pool, address, size, context, thread } => {
@@ -137,15 +139,15 @@ pub fn encode<R>(stamp: u64, event: Event<'_>, put: impl FnOnce(&[u64]) -> R) ->
         Event::Input { address, bytes } => put(&[head(INPUT), address, bytes]),
         Event::Call(context) => put(&[head(CALL), context.0.into()]),
         Event::Return(context) => put(&[head(RETURN), context.0.into()]),
-        Event::Tick(signal) => {
-            let signal = match signal {
-                Signal::Optimizer => pair(0, 0),
-                Signal::Loader => pair(1, 0),
-                Signal::Model => pair(2, 0),
-                Signal::Loop(context) => pair(3, context.0),
-                Signal::Unknown => pair(4, 0),
+        Event::Tick(source) => {
+            let source = match source {
+                StepSource::Optimizer => pair(0, 0),
+                StepSource::Loader => pair(1, 0),
+                StepSource::Model => pair(2, 0),
+                StepSource::Loop(context) => pair(3, context.0),
+                StepSource::Unknown => pair(4, 0),
             };
-            put(&[head(TICK), signal])
+            put(&[head(TICK), source])
         }
         Event::ScriptEnd => put(&[head(SCRIPT_END)]),
         Event::Context(context) => put_serialized(head(CONTEXT), &context, put),
@@ -198,12 +200,18 @@ fn decode_rare(tag: u8, body: &[u64]) -> Option<(Event<'_>, usize)> {
             (Event::Allocate { pool, address, size, context }, 4)
         }
         (RELEASE, &[address, pool, ..]) => (Event::Release { kind: kind(pool)?, address }, 3),
-        (LIFT, &[address, pool, thread, ..]) => {
-            (Event::Lift { kind: kind(pool)?, address, thread: ThreadToken(thread) }, 4)
+        (PENDING_RELEASE, &[address, pool, thread, ..]) => {
+            (Event::PendingRelease { kind: kind(pool)?, address, thread: ThreadToken(thread) }, 4)
         }
-        (LIFT_RANGE, &[address, size, pool, thread, ..]) => {
-            (Event::LiftRange { kind: kind(pool)?, address, size, thread: ThreadToken(thread) }, 5)
-        }
+        (PENDING_RANGE_RELEASE, &[address, size, pool, thread, ..]) => (
+            Event::PendingRangeRelease {
+                kind: kind(pool)?,
+                address,
+                size,
+                thread: ThreadToken(thread),
+            },
+            5,
+        ),
         (RESTORE, &[thread, ..]) => (Event::Restore { thread: ThreadToken(thread) }, 2),
         (REALLOCATE, &[address, size, owner, thread, ..]) => {
             let (pool, context) = unpack_owner(owner)?;
@@ -242,14 +250,14 @@ fn decode_rare(tag: u8, body: &[u64]) -> Option<(Event<'_>, usize)> {
         (RETURN, &[context, ..]) => (Event::Return(ContextId(context as u32)), 2),
         (TICK, &[packed, ..]) => {
             let (number, context) = halves(packed);
-            let signals = [
-                Signal::Optimizer,
-                Signal::Loader,
-                Signal::Model,
-                Signal::Loop(ContextId(context)),
-                Signal::Unknown,
+            let sources = [
+                StepSource::Optimizer,
+                StepSource::Loader,
+                StepSource::Model,
+                StepSource::Loop(ContextId(context)),
+                StepSource::Unknown,
             ];
-            (Event::Tick(*signals.get(number as usize)?), 2)
+            (Event::Tick(*sources.get(number as usize)?), 2)
         }
         (SCRIPT_END, _) => (Event::ScriptEnd, 1),
         _ => return None,
@@ -262,7 +270,7 @@ mod tests {
     use crate::context::{Context, Function, Label, NameId};
     use crate::event::Note;
     use crate::gpu::{Failure, Purpose, Request};
-    use crate::module::Fact;
+    use crate::module::ModuleInfo;
 
     fn words(event: Event<'_>) -> Vec<u64> {
         encode(77, event, <[u64]>::to_vec)
@@ -286,8 +294,8 @@ mod tests {
             Event::Allocate { pool: gpu, address, size: 512, context },
             Event::Release { kind: PoolKind::Heap, address },
             Event::Release { kind: PoolKind::CpuTensors, address },
-            Event::Lift { kind: PoolKind::Heap, address, thread },
-            Event::LiftRange { kind: PoolKind::Mmap, address, size: 1 << 40, thread },
+            Event::PendingRelease { kind: PoolKind::Heap, address, thread },
+            Event::PendingRangeRelease { kind: PoolKind::Mmap, address, size: 1 << 40, thread },
             Event::Restore { thread },
             Event::Reallocate { pool: Pool::MMAP, address, size: 3, context, thread },
             Event::Name(b""),
@@ -301,10 +309,13 @@ mod tests {
             Event::Held { address, path: context, used_bytes: 8 },
             Event::Call(context),
             Event::Return(context),
-            Event::Tick(Signal::Loader),
-            Event::Tick(Signal::Loop(context)),
+            Event::Tick(StepSource::Loader),
+            Event::Tick(StepSource::Loop(context)),
             Event::ScriptEnd,
-            Event::Note(Note::Module(context, Fact::Shapes { input: largest, output: largest })),
+            Event::Note(Note::Module(
+                context,
+                ModuleInfo::Shapes { input: largest, output: largest },
+            )),
             Event::Note(Note::OutOfMemory(Failure {
                 request: Request { device: 255, size: u64::MAX, context: ContextId(u32::MAX) },
                 driver_refused: true,

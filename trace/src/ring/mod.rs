@@ -13,8 +13,11 @@
 //! is simply taken in a later round. Nobody ever waits for a half-written event, and a kill in
 //! the middle of one leaves nothing to repair.
 //!
-//! This layout is private to one build of memshim; [`LAYOUT`] changes whenever it does. It is no
-//! part of the trace file.
+//! While a thread is the only one that has events, it may skip the fence or the clock: any rising
+//! stamps keep its events in order. The shim's `writer/stamps.rs` says how that ends safely.
+//!
+//! This layout is no part of the trace file. [`LAYOUT`] must change whenever it does, which
+//! `spool/tests/layout.rs` enforces.
 
 pub mod clock;
 mod codec;
@@ -24,11 +27,11 @@ mod writer;
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-pub use reader::{Cursor, Harvest};
-pub use writer::{Lane, Wrote};
+pub use reader::{Cursor, RingSnapshot};
+pub use writer::{Advance, Lane};
 
 /// Identifies the layout of the ring and of all else that the job and the recorder share.
-pub const LAYOUT: u32 = 2;
+pub const LAYOUT: u32 = 3;
 
 /// Words in a cache line. Each chunk's state has a line to itself.
 const LINE_WORDS: usize = 8;

@@ -38,7 +38,7 @@ impl Cursor {
 
 /// A private copy of the events in a ring. Keep one around: its buffer is reused.
 #[derive(Default)]
-pub struct Harvest {
+pub struct RingSnapshot {
     words: Vec<u64>,
     runs: Vec<Run>,
 }
@@ -47,11 +47,11 @@ pub struct Harvest {
 struct Run {
     chunk: usize,
     state: State,
-    /// What is left to take, in `Harvest::words`.
+    /// What is left to take, in `RingSnapshot::words`.
     left: Range<usize>,
 }
 
-impl Harvest {
+impl RingSnapshot {
     /// Copies what `cursor` has not covered. It is safe beside a working recorder: a chunk that
     /// is freed meanwhile is left out, and its events are in the trace by then.
     pub fn copy<W: Word>(&mut self, ring: &Ring<'_, W>, cursor: &Cursor) {

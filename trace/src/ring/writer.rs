@@ -1,10 +1,10 @@
 //! The job's side of the ring.
 
-use std::arch::x86_64::{_MM_HINT_NTA, _mm_prefetch};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::{Ring, State, Word, codec};
+use crate::arch;
 use crate::event::Event;
 
 /// The chunk that one thread is filling.
@@ -17,12 +17,12 @@ pub struct Lane<'a, W = AtomicU64> {
 
 /// The outcome of [`Lane::advance`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Wrote {
-    Little,
+pub enum Advance {
+    Claimed,
     /// Another quarter of the ring is used up: time to wake the recorder.
-    Quarter,
+    QuarterUsed,
     /// No chunk is free.
-    Everything,
+    RingFull,
 }
 
 impl<W> Default for Lane<'_, W> {
@@ -66,8 +66,7 @@ impl<'a, W: Word> Lane<'a, W> {
         }
         self.room = rest;
         // The job never reads these lines again, and they should not push its own out of the cache.
-        // SAFETY: every x86-64 processor has the instruction, and it takes any address.
-        unsafe { _mm_prefetch::<_MM_HINT_NTA>(rest.as_ptr().cast::<i8>().wrapping_add(192)) };
+        arch::prefetch_once(rest.as_ptr().cast::<u8>().wrapping_add(192));
         self.published += words.len() as u64;
         // Pairs with the reader's first load of the state.
         state.store(self.published, Release);
@@ -75,7 +74,7 @@ impl<'a, W: Word> Lane<'a, W> {
     }
 
     /// Seals this lane's chunk and claims a free one.
-    pub fn advance(&mut self, ring: &Ring<'a, W>) -> Wrote {
+    pub fn advance(&mut self, ring: &Ring<'a, W>) -> Advance {
         if let Some(state) = self.state.take() {
             state.store(self.published | State::SEALED, Release);
         }
@@ -97,8 +96,8 @@ impl<'a, W: Word> Lane<'a, W> {
             *self = Self { state: Some(state), published: seen.0 | State::OPEN, room };
             let quarter = chunks.div_ceil(4);
             let crossed = first / quarter != (ticket + 1) / quarter;
-            return if crossed { Wrote::Quarter } else { Wrote::Little };
+            return if crossed { Advance::QuarterUsed } else { Advance::Claimed };
         }
-        Wrote::Everything
+        Advance::RingFull
     }
 }

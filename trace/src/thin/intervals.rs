@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use super::survey::Plan;
+use super::stats::Plan;
 use crate::Map;
 use crate::context::ContextId;
 use crate::model::Level;
 use crate::pool::{Amount, Pool};
-use crate::record::{ContextChange, Interval, Mark, PoolChange, ProgramId, Record};
-use crate::steps::Signal;
+use crate::record::{ContextChange, Interval, IntervalEnd, PoolChange, ProgramId, Record};
+use crate::steps::StepSource;
 
 /// As in the model's history, an interval in which a step ends also ends with a step.
 #[derive(Default)]
@@ -37,8 +37,8 @@ struct MergedPool {
 impl Merger {
     pub fn take(&mut self, id: ProgramId, interval: Interval, plan: &Plan, kept: &mut Vec<Record>) {
         let ends_a_step =
-            plan.signal.is_some_and(|signal| interval.mark == Some(Mark::Tick(signal)));
-        let next = self.open(interval, plan.signal);
+            plan.source.is_some_and(|source| interval.mark == Some(IntervalEnd::Tick(source)));
+        let next = self.open(interval, plan.source);
         if self.rest.as_ref().is_some_and(|rest| !rest.has_room(&next, plan)) {
             self.flush(id, plan, kept);
         }
@@ -58,7 +58,7 @@ impl Merger {
         kept.extend(both.map(|merged| Record::Interval(id, merged.close(plan.is_reduced))));
     }
 
-    fn open(&mut self, mut head: Interval, signal: Option<Signal>) -> Merged {
+    fn open(&mut self, mut head: Interval, source: Option<StepSource>) -> Merged {
         let pools = std::mem::take(&mut head.pools).into_iter().map(|mut head| {
             let (mut levels, mut at_peak) = (Map::default(), Map::default());
             for change in std::mem::take(&mut head.contexts) {
@@ -68,7 +68,7 @@ impl Merger {
             }
             (head.pool, MergedPool { head, levels, at_peak })
         });
-        Merged { pools: pools.collect(), weight: head.weight(signal), head }
+        Merged { pools: pools.collect(), weight: head.weight(source), head }
     }
 }
 
@@ -96,7 +96,7 @@ impl Merged {
         let pools = self.pools.into_values().map(MergedPool::close);
         self.head.pools = pools.map(|pool| if is_reduced { reduce(pool) } else { pool }).collect();
         if is_reduced {
-            self.head.ticks.retain(|(signal, _)| !matches!(signal, Signal::Loop(_)));
+            self.head.ticks.retain(|(source, _)| !matches!(source, StepSource::Loop(_)));
         }
         Interval { merged_weight: Some(self.weight), ..self.head }
     }

@@ -1,23 +1,23 @@
 //! Rewrites a trace with less detail, to keep it under its size limit.
 //!
 //! Totals, peaks with their contents, floors and what is alive stay exact. What goes, in order of
-//! harshness: resolution in time, the middle of the story, and the stacks of programs that have
+//! harshness: resolution in time, the middle of the tensor log, and the stacks of programs that have
 //! ended. Every pass streams, so the memory that it takes does not grow with the file.
 
+mod downsampler;
 mod intervals;
-mod sieve;
-mod survey;
+mod stats;
 
 use std::io::{self, Read, Write};
 
+use downsampler::Downsampler;
 use intervals::Merger;
-use sieve::Sieve;
-use survey::{Plan, Survey};
+use stats::{Plan, TraceStats};
 
 use crate::Map;
 use crate::file::{Reader, Writer};
 use crate::gpu::GpuRecord;
-use crate::record::{Mark, ProgramId, Record};
+use crate::record::{IntervalEnd, ProgramId, Record};
 use crate::resident::Resident;
 
 /// Each level keeps half as much as the one before.
@@ -31,29 +31,29 @@ pub fn thin<R: Read, W: Write>(
     output: impl Fn() -> io::Result<W>,
     limit_bytes: u64,
 ) -> io::Result<Writer<W>> {
-    let mut survey = Survey::default();
+    let mut stats = TraceStats::default();
     each_frame(input()?, |records| {
-        records.iter().for_each(|record| survey.note(record));
+        records.iter().for_each(|record| stats.note(record));
         Ok(true)
     })?;
-    let least_bytes = pass(input()?, survey.plan(HARSHEST, 0), io::sink(), u64::MAX)?.length();
-    let spare_bytes = limit_bytes.saturating_sub(least_bytes) / 5 * 2;
-    let aim_bytes = least_bytes + spare_bytes;
+    let min_bytes = pass(input()?, stats.plan(HARSHEST, 0), io::sink(), u64::MAX)?.length();
+    let spare_bytes = limit_bytes.saturating_sub(min_bytes) / 5 * 2;
+    let aim_bytes = min_bytes + spare_bytes;
     for level in 0..HARSHEST {
-        let writer = pass(input()?, survey.plan(level, spare_bytes), output()?, aim_bytes)?;
+        let writer = pass(input()?, stats.plan(level, spare_bytes), output()?, aim_bytes)?;
         if writer.length() <= aim_bytes {
             return Ok(writer);
         }
     }
-    pass(input()?, survey.plan(HARSHEST, 0), output()?, u64::MAX)
+    pass(input()?, stats.plan(HARSHEST, 0), output()?, u64::MAX)
 }
 
-/// Gives up once it has written more than `most_bytes`.
+/// Gives up once it has written more than `max_bytes`.
 fn pass<W: Write>(
     input: impl Read,
     plans: (Vec<Plan>, u64),
     output: W,
-    most_bytes: u64,
+    max_bytes: u64,
 ) -> io::Result<Writer<W>> {
     let (mut thinner, mut writer) = (Thinner::new(plans), Writer::create(output));
     each_frame(input, |records| {
@@ -62,7 +62,7 @@ fn pass<W: Write>(
         if thinner.kept.len() >= 1024 {
             writer.append(&std::mem::take(&mut thinner.kept))?;
         }
-        Ok(writer.length() <= most_bytes)
+        Ok(writer.length() <= max_bytes)
     })?;
     thinner.flush();
     writer.append(&thinner.kept)?;
@@ -92,7 +92,7 @@ struct Thinner {
     plans: Vec<Plan>,
     programs: Map<ProgramId, Progress>,
     announced: u32,
-    sieve: Sieve,
+    downsampler: Downsampler,
     kept: Vec<Record>,
 }
 
@@ -101,15 +101,15 @@ struct Thinner {
 struct Progress {
     merger: Merger,
     intervals: u64,
-    volumes: usize,
+    sections: usize,
     collections: u64,
     post_mortems: Map<u8, u64>,
 }
 
 impl Thinner {
     fn new((plans, bucket_ns): (Vec<Plan>, u64)) -> Self {
-        let sieve = Sieve::new(bucket_ns);
-        Self { plans, programs: Map::default(), announced: 0, sieve, kept: Vec::new() }
+        let downsampler = Downsampler::new(bucket_ns);
+        Self { plans, programs: Map::default(), announced: 0, downsampler, kept: Vec::new() }
     }
 
     fn take(&mut self, mut record: Record) {
@@ -128,18 +128,18 @@ impl Thinner {
         let Some((id, plan)) =
             record.program().and_then(|id| Some((id, self.plans.get(id.0 as usize)?)))
         else {
-            return self.sieve.take(record, None, &mut self.kept);
+            return self.downsampler.take(record, None, &mut self.kept);
         };
         let progress = self.programs.entry(id).or_default();
         let mut flush = |progress: &mut Progress, kept: &mut Vec<Record>| {
             progress.merger.flush(id, plan, kept);
-            self.sieve.flush(Some(id), kept);
+            self.downsampler.flush(Some(id), kept);
         };
         let stays = match &mut record {
             Record::Interval(_, interval) => {
                 progress.intervals += 1;
                 // A reader takes stock at the script's end, and dates a peak by its interval.
-                let stands_alone = interval.mark == Some(Mark::ScriptEnd)
+                let stands_alone = interval.mark == Some(IntervalEnd::ScriptEnd)
                     || plan.peak_intervals.contains(&progress.intervals);
                 if stands_alone {
                     flush(progress, &mut self.kept);
@@ -158,18 +158,18 @@ impl Thinner {
             Record::Lost(..) | Record::Blind(..) | Record::Status(..) => true,
             Record::Resident(_, Resident::Joined { .. }) => true,
             Record::Resident(_, Resident::Sample(_) | Resident::Heap(..)) => true,
-            Record::Gpu(_, GpuRecord::Books { .. } | GpuRecord::Reading { .. }) => true,
+            Record::Gpu(_, GpuRecord::DeviceUsage { .. } | GpuRecord::Reading { .. }) => true,
             _ if plan.is_reduced => false,
             Record::Resident(_, Resident::Copied(copied)) => {
                 self.plans.get(copied.parent.0 as usize).is_some_and(|parent| !parent.is_reduced)
             }
-            Record::Volume(..) => {
-                progress.volumes += 1;
-                plan.volumes[progress.volumes]
+            Record::LogSection(..) => {
+                progress.sections += 1;
+                plan.sections[progress.sections]
             }
-            Record::Story(_, chapter) if !plan.volumes[progress.volumes] => {
-                (chapter.forms, chapter.entries) = Default::default();
-                !chapter.weights.is_empty()
+            Record::TensorLog(_, chunk) if !plan.sections[progress.sections] => {
+                (chunk.descriptors, chunk.entries) = Default::default();
+                !chunk.weights.is_empty()
             }
             Record::Collected(..) => {
                 progress.collections += 1;
@@ -190,15 +190,15 @@ impl Thinner {
             _ => true,
         };
         if stays {
-            self.sieve.take(record, Some(plan.bucket_ns), &mut self.kept);
+            self.downsampler.take(record, Some(plan.bucket_ns), &mut self.kept);
         }
     }
 
     fn flush(&mut self) {
         for (id, mut progress) in self.programs.drain() {
             progress.merger.flush(id, &self.plans[id.0 as usize], &mut self.kept);
-            self.sieve.flush(Some(id), &mut self.kept);
+            self.downsampler.flush(Some(id), &mut self.kept);
         }
-        self.sieve.flush(None, &mut self.kept);
+        self.downsampler.flush(None, &mut self.kept);
     }
 }

@@ -5,13 +5,13 @@
 
 use super::macros::{enumeration, fixed, structure};
 use super::{Input, ReadError, Wire, write_group};
-use crate::context::{Context, ContextId, Function, Label, NameId};
-use crate::event::BlindSpot;
+use crate::context::{Context, ContextId, Function, Label, Link, NameId};
+use crate::coverage::{BlindSpot, TorchCheck};
 use crate::pool::{Amount, Pool, PoolKind};
 use crate::record::{self, ProgramId, Record};
 use crate::shape::{MAX_RANK, Shape};
-use crate::steps::Signal;
-use crate::{gpu, holder, module, resident, story};
+use crate::steps::StepSource;
+use crate::{gpu, holder, module, resident, tensor_log};
 
 enumeration!(Record {
     0 => Run(run),
@@ -25,22 +25,23 @@ enumeration!(Record {
     8 => Ended(program, ending),
     9 => Untraced(count),
     10 => Gpu(program, record),
-    11 => Story(program, chapter),
-    12 => Module(program, module, fact),
-    13 => Look(program, look),
+    11 => TensorLog(program, chunk),
+    12 => Module(program, module, info),
+    13 => HolderScan(program, scan),
     14 => Collected(program, collected),
     15 => Resident(program, resident),
     16 => Machine(machine),
-    17 => Volume(program, opening),
+    17 => LogSection(program, keyframe),
     18 => Reduced(program),
     19 => Finished(finish),
     20 => Status(program, how),
+    21 => SelfTest(program, check, has_passed),
 });
 
 // Runs and programs.
 
 fixed!(ProgramId { 0 });
-structure!(record::Run { id, started_unix_s, root_pid, spool, host, generation });
+structure!(record::Run { id, started_unix_s, root_pid, spool, host, generation } added { started_unix_ns });
 structure!(record::Program {
     number,
     pid,
@@ -50,9 +51,17 @@ structure!(record::Program {
     started_ns,
     is_fork,
     rank,
-});
+} added { launch });
+structure!(record::Launch { job_id, world_size });
+enumeration!(TorchCheck {
+    0 => Callbacks,
+    1 => CallbackList,
+    2 => Version,
+    3 => TensorLayout,
+    4 => NodeNumber,
+} otherwise Unknown);
 structure!(record::Ending { at_ns, how, peak_rss_bytes });
-enumeration!(record::How {
+enumeration!(record::ExitKind {
     0 => Exit(code),
     1 => Exec,
     2 => Vanished,
@@ -93,7 +102,7 @@ enumeration!(Label {
     2 => Backing,
     3 => FramesLeftOut,
     4 => Module(part),
-    5 => Part { name, class },
+    5 => ModulePath { name, class },
     6 => Backward(name),
     7 => Mark(name),
     8 => Native { library, build_id, offset },
@@ -116,13 +125,13 @@ enumeration!(PoolKind {
     6 => Pinned,
     7 => Python,
 } otherwise Unknown);
-enumeration!(Signal {
+enumeration!(StepSource {
     0 => Optimizer,
     1 => Loader,
     2 => Model,
     3 => Loop(context),
 } otherwise Unknown);
-enumeration!(record::Mark { 0 => Tick(signal), 1 => ScriptEnd } otherwise Unknown);
+enumeration!(record::IntervalEnd { 0 => Tick(source), 1 => ScriptEnd } otherwise Unknown);
 structure!(record::Interval { start_ns, end_ns, mark, ticks, script_ran, pools, merged_weight });
 structure!(record::PoolChange {
     pool,
@@ -138,20 +147,20 @@ structure!(record::ContextChange { context, live, dip, at_peak });
 
 // Tensors and modules.
 
-structure!(story::Chapter { end_ns, made, forms, weights, entries });
-structure!(story::Opening { at_ns, position, operators, made, ticks, forms, alive });
-structure!(story::Form { pool, size, context, shape });
-enumeration!(story::Entry {
-    0 => Made(form),
+structure!(tensor_log::LogChunk { end_ns, made, descriptors, weights, entries });
+structure!(tensor_log::Keyframe { at_ns, position, operators, made, ticks, descriptors, alive });
+structure!(tensor_log::TensorDescriptor { pool, size, context, shape });
+enumeration!(tensor_log::Entry {
+    0 => Made(descriptor),
     1 => Freed { ago, by },
     2 => Input { ago },
     3 => Call(context),
     4 => Return(context),
-    5 => Tick(signal),
+    5 => Tick(source),
     6 => ScriptEnd,
     7 => Repeat { back, count },
 } otherwise Unknown);
-enumeration!(module::Fact { 0 => Size(size), 1 => Shapes { input, output } });
+enumeration!(module::ModuleInfo { 0 => Size(size), 1 => Shapes { input, output } });
 structure!(module::Size { parameters, parameter_bytes, buffer_bytes });
 structure!(module::Weight { module, is_parameter, shape });
 
@@ -170,11 +179,11 @@ impl Wire for Shape {
 
 // Holders.
 
-structure!(holder::Look { at_ns, took_ns, rows });
+structure!(holder::HolderScan { at_ns, took_ns, rows });
 structure!(holder::Found { pool, context, live, paths });
 structure!(holder::Holding { path, amount, used_bytes });
 structure!(holder::Collected { start_ns, end_ns, rows });
-enumeration!(holder::Link {
+enumeration!(Link {
     0 => Function,
     1 => Module,
     2 => Cycle,
@@ -189,7 +198,7 @@ enumeration!(holder::Link {
 
 enumeration!(gpu::GpuRecord {
     0 => Identity(identity),
-    1 => Books { device, peak, now },
+    1 => DeviceUsage { device, peak, now },
     2 => Reading { device, reading },
     3 => OutOfMemory(error),
     4 => Retry { request, withdraws },
@@ -201,10 +210,10 @@ structure!(gpu::Failure {
     request, driver_refused, expandable, free_and_total,
 } added { purpose, segment_bytes });
 enumeration!(gpu::Purpose { 0 => Block, 1 => Context, 2 => Library } otherwise Library);
-structure!(gpu::Books {
+structure!(gpu::DeviceUsage {
     at_ns, tensor_bytes, busy_segment_bytes, segment_bytes, reserved_bytes,
 } added { private_segment_bytes, private_tensor_bytes, outside_tensor_bytes });
-structure!(gpu::OutOfMemory { failure, books, largest_gap_bytes, segment_count, segments });
+structure!(gpu::OutOfMemory { failure, usage, largest_gap_bytes, segment_count, segments });
 structure!(gpu::Segment { size, free_bytes, pieces });
 structure!(gpu::Piece { offset, size, context });
 structure!(gpu::Reading {

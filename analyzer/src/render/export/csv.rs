@@ -3,8 +3,11 @@
 use memshim_trace::pool::{Amount, Pool};
 use serde::Serialize;
 
-use crate::findings::{Leak, Phase, Place, Summary};
-use crate::render::words;
+use memshim_analysis::Summary;
+use memshim_analysis::growth::Leak;
+use memshim_analysis::sites::Phase;
+use memshim_analysis::sites::Place;
+use memshim_analysis::words;
 
 #[derive(Default, Serialize)]
 struct Row {
@@ -74,7 +77,10 @@ fn leak(leak: &Leak) -> Row {
 }
 
 pub fn write(summary: &Summary) -> anyhow::Result<Vec<u8>> {
-    let lines = summary.leaks.iter().flat_map(|first| std::iter::once(first).chain(&first.others));
+    let lines = summary
+        .leaks()
+        .map(|leak| &leak.detail)
+        .flat_map(|first| std::iter::once(first).chain(&first.others));
     let mut rows: Vec<_> = lines.map(leak).collect();
     for (pid, pool) in summary
         .processes

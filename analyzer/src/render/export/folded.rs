@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use crate::findings::stacks::Stack;
-use crate::render::words;
+use memshim_analysis::views::stacks::Stack;
+use memshim_analysis::words;
 
 pub fn write(stacks: &[Stack]) -> Vec<u8> {
     let mut lines = BTreeMap::<String, u64>::new();

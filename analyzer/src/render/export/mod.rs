@@ -7,7 +7,7 @@ pub mod pprof;
 pub mod snapshot;
 pub mod tensorboard;
 
-use crate::findings::stacks::Stack;
+use memshim_analysis::views::stacks::Stack;
 
 /// What lies below a stack's last frame.
 fn leaf(stack: &Stack) -> Option<&str> {

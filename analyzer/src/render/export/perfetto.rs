@@ -2,8 +2,11 @@
 
 use prost::Message;
 
-use crate::findings::{PoolSummary, Process, Summary, signed};
-use crate::render::{gpu_words, words};
+use memshim_analysis::Process;
+use memshim_analysis::Summary;
+use memshim_analysis::accuracy::signed;
+use memshim_analysis::pools::PoolSummary;
+use memshim_analysis::words;
 
 const SLICE_BEGIN: u32 = 1;
 const SLICE_END: u32 = 2;
@@ -148,18 +151,13 @@ impl Trace {
         process.pools.iter().take(1).for_each(|pool| self.steps(steps, pool));
 
         let peaks = process
-            .telling_pools()
+            .primary_pools()
             .into_iter()
             .map(|pool| (pool.peak_ns, format!("peak of {}: {}", pool.pool, words::peak(pool))));
-        let leaks = summary.leaks.iter().filter(|leak| leak.pid == process.pid);
-        let leaks = leaks.map(|leak| {
-            (leak.since_ns, format!("leak: {} {}", words::line(&leak.place), words::keeps(leak)))
-        });
-        let errors = summary.out_of_memory.iter().filter(|error| error.pid == process.pid);
-        for (at_ns, name) in peaks
-            .chain(leaks)
-            .chain(errors.map(|error| (error.split.at_ns, gpu_words::request(error))))
-        {
+        let own = summary.findings.iter().filter(|found| found.pid() == Some(process.pid));
+        let end_ns = summary.warnings.last_event_ns;
+        let own = own.map(|found| (found.at_ns().unwrap_or(end_ns), found.headline.clone()));
+        for (at_ns, name) in peaks.chain(own) {
             self.named((findings, INSTANT), at_ns, &name);
         }
     }
@@ -168,8 +166,8 @@ impl Trace {
 pub fn write(summary: &Summary) -> Vec<u8> {
     let mut trace = Trace::default();
     let notes = trace.track(Track { name: Some("notes".into()), ..Track::default() });
-    for note in words::warnings(&summary.warnings) {
-        trace.named((notes, INSTANT), summary.warnings.last_event_ns, &note);
+    for found in summary.findings.iter().filter(|found| found.pid().is_none()) {
+        trace.named((notes, INSTANT), summary.warnings.last_event_ns, &found.headline);
     }
     summary.processes.iter().for_each(|process| trace.process(process, summary));
     trace.packets.sort_by_key(|packet| packet.timestamp);

@@ -5,9 +5,10 @@ use std::io::Write;
 
 use prost::Message;
 
-use crate::findings::stacks::Stack;
-use crate::findings::{Warnings, signed};
-use crate::render::words;
+use memshim_analysis::accuracy::signed;
+use memshim_analysis::caveats::Warnings;
+use memshim_analysis::views::stacks::Stack;
+use memshim_analysis::words;
 
 #[derive(Message)]
 struct Profile {

@@ -8,15 +8,17 @@ use std::collections::HashMap;
 use memshim_trace::pool::Pool;
 use serde::Serialize;
 
-use crate::findings::stacks::Stack;
-use crate::findings::tensors::window::{When, Window};
-use crate::findings::{Place, signed};
-use crate::render::{tensor_words, words};
+use memshim_analysis::accuracy::signed;
+use memshim_analysis::sites::Place;
+use memshim_analysis::tensors::window::{When, Window};
+use memshim_analysis::views::stacks::Stack;
+use memshim_analysis::words;
+use memshim_analysis::words::tensors as tensor_words;
 
 /// Each block and event repeats its stack. So stacks are cut, and beyond so many blocks, the
 /// tensors that are there throughout are one block for each stack.
-const MOST_FRAMES: usize = 32;
-const MOST_BLOCKS: usize = 20_000;
+const MAX_FRAMES: usize = 32;
+const MAX_BLOCKS: usize = 20_000;
 
 /// Its numbers are signed. An unsigned one from 2 GiB up would be pickled in nine bytes, which the
 /// web viewer reads as a `BigInt` and then cannot add.
@@ -81,8 +83,8 @@ fn frames(place: &Place, leaf: &str) -> Vec<Frame> {
         .iter()
         .rev()
         .enumerate()
-        .filter(|(at, frame)| *at < MOST_FRAMES / 2 || frame.is_users);
-    let stack = stack.take(MOST_FRAMES).map(|(_, frame)| Frame {
+        .filter(|(at, frame)| *at < MAX_FRAMES / 2 || frame.is_users);
+    let stack = stack.take(MAX_FRAMES).map(|(_, frame)| Frame {
         filename: text(&frame.file),
         line: frame.line,
         name: text(&frame.function),
@@ -160,9 +162,9 @@ pub fn of_tensors(window: &Window, started_unix_s: u64) -> anyhow::Result<Vec<u8
         .filter(|stay| stay.pool.device.is_some() == has_gpu && stay.storage.bytes > 0)
     {
         let (size, place) = (signed(stay.storage.bytes), &stay.storage.place);
-        if stay.born.or(stay.died).is_none() && window.tensors.len() > MOST_BLOCKS {
+        if stay.born.or(stay.died).is_none() && window.tensors.len() > MAX_BLOCKS {
             let (bytes, _) =
-                lumps.entry((stay.pool, std::rc::Rc::as_ptr(place))).or_insert((0, place));
+                lumps.entry((stay.pool, std::sync::Arc::as_ptr(place))).or_insert((0, place));
             *bytes = bytes.saturating_add(size);
             continue;
         }

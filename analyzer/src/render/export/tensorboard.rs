@@ -2,9 +2,12 @@
 
 use prost::Message;
 
-use crate::findings::{PoolSummary, Span, Summary, signed};
-use crate::render::units::seconds;
-use crate::render::words;
+use memshim_analysis::Summary;
+use memshim_analysis::accuracy::signed;
+use memshim_analysis::pools::PoolSummary;
+use memshim_analysis::pools::Span;
+use memshim_analysis::words;
+use memshim_analysis::words::units::seconds;
 
 #[derive(Message)]
 struct Event {

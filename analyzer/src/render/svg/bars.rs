@@ -3,7 +3,7 @@
 use plotters::prelude::*;
 
 use super::{Area, Drawn, FAINT, INK, MARGIN, bar_axes, bold, font, middle};
-use crate::render::words;
+use memshim_analysis::words;
 
 const BAR_HEIGHT: u32 = 36;
 const AROUND_BARS: u32 = 82;

@@ -1,18 +1,20 @@
 //! Which charts there are, and their files' names.
 
 use super::{
-    MOST_BARS, diff, flame, gpus, leaks, peak, processes, segments, step, tensors, timeline,
+    MAX_BARS, diff, flame, gpus, leaks, peak, processes, segments, step, tensors, timeline,
 };
-use crate::findings::diff::Diff;
-use crate::findings::dossier::Dossier;
-use crate::findings::gpus::GpuBooks;
-use crate::findings::resident::tree::Tree;
-use crate::findings::tensors::alive::Alive;
-use crate::findings::tensors::modules::{self, Module};
-use crate::findings::tensors::operators::Operator;
-use crate::findings::tensors::step::Step;
-use crate::findings::{Process, Summary, Warnings};
-use crate::render::words;
+use memshim_analysis::Process;
+use memshim_analysis::Summary;
+use memshim_analysis::caveats::Warnings;
+use memshim_analysis::gpu_usage::GpuUsage;
+use memshim_analysis::resident::tree::Tree;
+use memshim_analysis::tensors::alive::Alive;
+use memshim_analysis::tensors::modules::{self, Module};
+use memshim_analysis::tensors::operators::Operator;
+use memshim_analysis::tensors::step_detail::StepDetail;
+use memshim_analysis::views::diff::Diff;
+use memshim_analysis::views::report_data::ReportData;
+use memshim_analysis::words;
 
 /// Collects charts. One with nothing to show is left out.
 pub struct Charts {
@@ -58,21 +60,21 @@ impl Charts {
     ];
 
     /// Every chart that has something to show of the main process, in the order of [`Self::NAMES`].
-    pub fn all(dossier: &Dossier<'_>, rows: usize) -> anyhow::Result<Self> {
-        let command = dossier.main.map(|main| main.command.clone()).unwrap_or_default();
-        let mut charts = Self::new(command, &dossier.summary.warnings, true);
-        let Some(main) = dossier.main else { return Ok(charts) };
-        charts.summary(dossier.summary, main, rows)?;
-        if let Some((_, pool, first)) = dossier.flames.first() {
+    pub fn all(data: &ReportData<'_>, rows: usize) -> anyhow::Result<Self> {
+        let command = data.main.map(|main| main.command.clone()).unwrap_or_default();
+        let mut charts = Self::new(command, &data.summary.warnings, true);
+        let Some(main) = data.main else { return Ok(charts) };
+        charts.summary(data.summary, main, rows)?;
+        if let Some((_, pool, first)) = data.flames.first() {
             charts.add("flame.svg", |subject| {
                 flame::draw(first, words::about(pool.estimated), subject)
             })?;
         }
-        charts.processes(&dossier.tree, None)?;
-        charts.step(dossier.step.as_ref())?;
-        charts.modules(&dossier.modules, usize::MAX)?;
-        charts.subject.extend(dossier.caveat.map(|_| "  (of the run's start and end)"));
-        charts.operators(&dossier.operators, rows)?;
+        charts.processes(&data.tree, None)?;
+        charts.step(data.step.as_ref())?;
+        charts.modules(&data.modules, usize::MAX)?;
+        charts.subject.extend(data.caveat.map(|_| "  (of the run's start and end)"));
+        charts.operators(&data.operators, rows)?;
         charts.files.sort_by_key(|(name, _)| Self::NAMES.iter().position(|own| own == name));
         Ok(charts)
     }
@@ -90,19 +92,21 @@ impl Charts {
             self.subject += &format!("  (pid {})", main.pid);
         }
         self.add("memory.svg", |subject| timeline::draw(summary, main, subject))?;
-        self.add("peak.svg", |subject| peak::draw(main, subject, rows))?;
+        self.add("peak.svg", |subject| peak::draw(main, &summary.numbers, subject, rows))?;
         self.add("leaks.svg", |subject| leaks::draw(summary, main, subject))?;
         self.gpus(&summary.gpus)?;
-        if let Some(error) = summary.out_of_memory.first()
-            && let Some(asked_bytes) = error.asked_bytes
+        if let Some(error) = summary.gpu_errors().next()
+            && let Some(asked_bytes) = error.detail.asked_bytes
         {
-            self.add("segments.svg", |subject| segments::draw(error, asked_bytes, subject))?;
+            self.add("segments.svg", |subject| {
+                segments::draw(error, &summary.numbers, asked_bytes, subject)
+            })?;
         }
-        self.alive(main.telling_pools().iter().find_map(|pool| pool.peak_tensors.as_ref()), rows)
+        self.alive(main.primary_pools().iter().find_map(|pool| pool.peak_tensors.as_ref()), rows)
     }
 
     pub fn processes(&mut self, tree: &Tree, pid: Option<u32>) -> anyhow::Result<()> {
-        let mut shown = tree.largest(pid, 2 * MOST_BARS);
+        let mut shown = tree.largest(pid, 2 * MAX_BARS);
         shown.retain(|member| !member.samples.is_empty());
         if shown.is_empty() {
             Ok(())
@@ -111,8 +115,8 @@ impl Charts {
         }
     }
 
-    pub fn gpus(&mut self, books: &[GpuBooks]) -> anyhow::Result<()> {
-        if books.is_empty() { Ok(()) } else { self.add("gpus.svg", |_| gpus::draw(books)) }
+    pub fn gpus(&mut self, usage: &[GpuUsage]) -> anyhow::Result<()> {
+        if usage.is_empty() { Ok(()) } else { self.add("gpus.svg", |_| gpus::draw(usage)) }
     }
 
     pub fn alive(&mut self, alive: Option<&Alive>, rows: usize) -> anyhow::Result<()> {
@@ -129,7 +133,7 @@ impl Charts {
     }
 
     pub fn modules(&mut self, all: &[Module], depth: usize) -> anyhow::Result<()> {
-        let shown = modules::side_by_side(all, depth, MOST_BARS);
+        let shown = modules::side_by_side(all, depth, MAX_BARS);
         if shown.is_empty() {
             Ok(())
         } else {
@@ -137,7 +141,7 @@ impl Charts {
         }
     }
 
-    pub fn step(&mut self, found: Option<&Step>) -> anyhow::Result<()> {
+    pub fn step(&mut self, found: Option<&StepDetail>) -> anyhow::Result<()> {
         let Some(found) = found else { return Ok(()) };
         self.add("step.svg", |subject| step::by_role(found, subject))?;
         self.add("lifetimes.svg", |subject| step::lifetimes(found, subject))

@@ -4,10 +4,10 @@ use plotters::prelude::*;
 
 use super::timeline::{PANEL_HEIGHT, outline};
 use super::{Area, BLUE, Drawn, NEUTRAL, by_pixel, byte_axes, document, legend, time_unit};
-use crate::findings::PoolSummary;
-use crate::findings::diff::Diff;
-use crate::render::units::{seconds, size};
-use crate::render::words::about;
+use memshim_analysis::pools::PoolSummary;
+use memshim_analysis::views::diff::Diff;
+use memshim_analysis::words::about;
+use memshim_analysis::words::units::{seconds, size};
 
 type Both<'a> = [Option<&'a PoolSummary>; 2];
 
@@ -19,8 +19,8 @@ fn peaks(both: Both<'_>) -> String {
 }
 
 pub fn draw(diff: &Diff<'_>, subject: &str) -> Drawn<String> {
-    let is_telling = |both: &Both<'_>| both.iter().flatten().any(|own| own.is_telling);
-    let pools: Vec<_> = diff.pools.iter().filter(|(_, both)| is_telling(both)).collect();
+    let is_primary = |both: &Both<'_>| both.iter().flatten().any(|own| own.is_primary);
+    let pools: Vec<_> = diff.pools.iter().filter(|(_, both)| is_primary(both)).collect();
     let title = pools.first().map(|(pool, both)| format!("The peak of {pool} {}", peaks(*both)));
     let heights: Vec<_> = pools.iter().map(|_| PANEL_HEIGHT).chain([30]).collect();
     document((&title.unwrap_or_default(), subject), &heights, |index, area| {

@@ -5,22 +5,18 @@ use plotters::prelude::*;
 use super::{
     Area, Drawn, FAINT, GRID, INK, MARGIN, NEUTRAL, WIDTH, colour_of_site, document, font, middle,
 };
-use crate::findings::flame::{Flame, Part};
-use crate::render::units::size;
-use crate::render::words;
+use memshim_analysis::views::flame::{Flame, Part};
+use memshim_analysis::words;
+use memshim_analysis::words::units::size;
 
 const ROW_HEIGHT: i32 = 24;
 const LETTER_WIDTH: f64 = 6.8;
 
 pub fn draw(root: &Flame, about: &str, subject: &str) -> Drawn<String> {
-    let whole = format!("the {about}{} peak of {}", size(root.bytes), words::part(&root.part));
+    let whole = format!("the {about}{} peak of {}", size(root.bytes), root.part.label());
     let title = match root.widest() {
         Some(frame) => {
-            format!(
-                "{about}{} of {whole} lies under {}",
-                size(frame.bytes),
-                words::part(&frame.part)
-            )
+            format!("{about}{} of {whole} lies under {}", size(frame.bytes), frame.part.label())
         }
         None => format!("No line of yours is behind most of {whole}"),
     };
@@ -57,7 +53,7 @@ fn boxes(
         [(x as i32, y), ((x + width) as i32 - 1, y + ROW_HEIGHT - 2)],
         colour.filled(),
     ))?;
-    let (name, letters) = (words::part(&node.part), ((width - 8.0) / LETTER_WIDTH) as usize);
+    let (name, letters) = (node.part.label(), ((width - 8.0) / LETTER_WIDTH) as usize);
     if letters >= 4 {
         let full = format!("{name}  {about}{}", size(node.bytes));
         let label = words::fit(if full.len() <= letters { &full } else { &name }, letters);

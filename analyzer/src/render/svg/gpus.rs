@@ -6,10 +6,10 @@ use super::{
     Area, Drawn, GRID, INK, LEGEND_HEIGHT, MARGIN, NEUTRAL, SITE_COLOURS, bar_axes, bold, document,
     font, legend, middle,
 };
-use crate::findings::gpus::{GpuBooks, Split};
-use crate::render::gpu_words::{self, PARTS};
-use crate::render::units::size;
-use crate::render::words::about;
+use memshim_analysis::gpu_usage::{GpuUsage, Split};
+use memshim_analysis::words::about;
+use memshim_analysis::words::gpus::{self as gpu_words, PARTS};
+use memshim_analysis::words::units::size;
 
 const PANEL_HEIGHT: u32 = 240;
 
@@ -26,7 +26,7 @@ const COLOURS: [RGBColor; 9] = [
     GRID,
 ];
 
-pub fn draw(gpus: &[GpuBooks]) -> Drawn<String> {
+pub fn draw(gpus: &[GpuUsage]) -> Drawn<String> {
     let title = gpus.iter().max_by_key(|gpu| gpu.peak.reserved).map(|gpu| {
         let (about, tensors) =
             (about(gpu.estimated || gpu.peak.is_adjusted), size(gpu.peak.tensors));
@@ -51,7 +51,7 @@ fn pieces(split: &Split) -> impl Iterator<Item = Option<u64>> {
     PARTS.iter().map(|part| (part.bytes)(split)).chain([split.free])
 }
 
-fn panel(area: &Area<'_>, gpu: &GpuBooks) -> Drawn {
+fn panel(area: &Area<'_>, gpu: &GpuUsage) -> Drawn {
     area.draw_text(&gpu_words::name(gpu), &bold(16), (MARGIN, 12))?;
     let (bars, keys) = area.split_vertically(PANEL_HEIGHT - LEGEND_HEIGHT);
     let moments = [("at the peak", &gpu.peak), ("at the end", &gpu.end)];

@@ -6,29 +6,35 @@ use super::{
     Area, Chart, Drawn, MARGIN, WIDTH, axes, bold, by_pixel, byte_axes, colour_of, document,
     timeline,
 };
-use crate::findings::{Leak, Process, Summary};
-use crate::render::words;
+use memshim_analysis::Process;
+use memshim_analysis::Summary;
+use memshim_analysis::growth::Leak;
+use memshim_analysis::words;
 
-const MOST_PANELS: usize = 6;
+const MAX_PANELS: usize = 6;
 
 pub fn draw(summary: &Summary, main: &Process, subject: &str) -> Drawn<String> {
-    let Some(worst) = summary.leaks.first() else {
+    let leaks: Vec<_> = summary.leaks().map(|leak| &leak.detail).collect();
+    let Some(worst) = leaks.first() else {
         // Show what did not grow.
-        let ((heading, grounds), pools) =
-            (words::no_leak(Some(main), &summary.warnings), main.telling_pools());
+        let verdict =
+            summary.no_leak().map(|found| format!("{}: {}", found.heading, found.grounds));
+        let pools = main.primary_pools();
         let heights = vec![timeline::PANEL_HEIGHT; pools.len()];
-        return document((&format!("{heading}: {grounds}"), subject), &heights, |index, area| {
+        return document((&verdict.unwrap_or_default(), subject), &heights, |index, area| {
             timeline::panel(area, summary, main, pools[index])
         });
     };
     let title =
         format!("{} {}", words::fit_end(&words::line(&worst.place), 30), words::keeps(worst));
-    let panels = summary.leaks.len().min(MOST_PANELS);
+    let panels = leaks.len().min(MAX_PANELS);
     let heights = vec![if panels == 1 { 320 } else { timeline::PANEL_HEIGHT }; panels];
-    document((&title, subject), &heights, |index, area| panel(area, &summary.leaks[index]))
+    document((&title, subject), &heights, |index, area| {
+        panel(area, leaks[index], colour_of(&leaks[index].place, &summary.numbers))
+    })
 }
 
-fn panel(area: &Area<'_>, leak: &Leak) -> Drawn {
+fn panel(area: &Area<'_>, leak: &Leak, colour: RGBColor) -> Drawn {
     let Some((&(start, _), &(end, most))) = leak.floor.first().zip(leak.floor.last()) else {
         return Ok(());
     };
@@ -40,7 +46,7 @@ fn panel(area: &Area<'_>, leak: &Leak) -> Drawn {
     let (left, right) = area.split_horizontally(if most_count > 0 { WIDTH * 3 / 5 } else { WIDTH });
 
     let (mut chart, unit) = byte_axes(&left, "", x_axis.clone(), most)?;
-    stairs(&mut chart, leak, leak.floor.iter().map(|(_, bytes)| *bytes as f64 / unit))?;
+    stairs(&mut chart, leak, colour, leak.floor.iter().map(|(_, bytes)| *bytes as f64 / unit))?;
     if most_count > 0 {
         let noun = if leak.tensors > 0 { "tensors" } else { "blocks" };
         let (name, unit) = if most_count < 100_000 {
@@ -49,16 +55,26 @@ fn panel(area: &Area<'_>, leak: &Leak) -> Drawn {
             (format!("thousands of {noun}"), 1e3)
         };
         let (mut chart, _) = axes(&right, "", x_axis, (&name, unit), most_count)?;
-        stairs(&mut chart, leak, leak.floor_counts.iter().map(|count| *count as f64 / unit))?;
+        stairs(
+            &mut chart,
+            leak,
+            colour,
+            leak.floor_counts.iter().map(|count| *count as f64 / unit),
+        )?;
     }
     Ok(())
 }
 
-fn stairs(chart: &mut Chart<'_, '_>, leak: &Leak, heights: impl Iterator<Item = f64>) -> Drawn {
+fn stairs(
+    chart: &mut Chart<'_, '_>,
+    leak: &Leak,
+    colour: RGBColor,
+    heights: impl Iterator<Item = f64>,
+) -> Drawn {
     let points: Vec<_> = leak.floor.iter().map(|(x, _)| *x).zip(heights).collect();
     let treads = points.windows(2).flat_map(|pair| [pair[0], (pair[1].0, pair[0].1)]);
     let stairs = by_pixel(chart, &treads.chain(points.last().copied()).collect::<Vec<_>>());
-    let (colour, x) = (colour_of(&leak.place), chart.x_range());
+    let x = chart.x_range();
     let closed: Vec<_> = stairs.iter().copied().chain([(x.end, 0.0), (x.start, 0.0)]).collect();
     chart.draw_series([Polygon::new(closed, colour.mix(0.2))])?;
     chart.draw_series(LineSeries::new(stairs, colour.stroke_width(2))).map(drop)

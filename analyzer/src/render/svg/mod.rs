@@ -19,13 +19,15 @@ use plotters::coord::types::RangedCoordf64;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
-use super::report::MARK;
-use super::units::{size, unit_for};
-use super::{tensor_words, words};
-use crate::findings::Place;
-use crate::findings::tensors::Role;
+use memshim_analysis::sites::{Place, SiteNumbers};
+use memshim_analysis::tensors::Role;
+use memshim_analysis::words::units::{size, unit_for};
+use memshim_analysis::words::{self, tensors as tensor_words};
 
-pub const MOST_BARS: usize = 12;
+/// Tells our own files from the user's, in a folder that is written again.
+pub const MARK: &str = "Made by memshim";
+
+pub const MAX_BARS: usize = 12;
 
 const WIDTH: u32 = 960;
 const HEADING_HEIGHT: u32 = 62;
@@ -123,8 +125,8 @@ fn bold(size: u32) -> TextStyle<'static> {
 }
 
 /// A site has one colour in every chart.
-fn colour_of(place: &Place) -> RGBColor {
-    colour_of_site(place.number)
+fn colour_of(place: &Place, numbers: &SiteNumbers) -> RGBColor {
+    colour_of_site(numbers.get(place))
 }
 
 fn colour_of_site(number: usize) -> RGBColor {
@@ -152,15 +154,15 @@ fn role_legend(area: &Area<'_>, bytes: [u64; Role::ALL.len()]) -> Drawn {
     )
 }
 
-/// A captioned pair of axes with bytes upwards, from zero to a little above `most_bytes`. Also
+/// A captioned pair of axes with bytes upwards, from zero to a little above `max_bytes`. Also
 /// returns the bytes in a unit of that axis.
 fn byte_axes<'a, 'b>(
     area: &'a Area<'b>,
     caption: &str,
     (x_name, x_range): (&str, std::ops::Range<f64>),
-    most_bytes: u64,
+    max_bytes: u64,
 ) -> Drawn<(Chart<'a, 'b>, f64)> {
-    axes(area, caption, (x_name, x_range), unit_for(most_bytes as f64), most_bytes)
+    axes(area, caption, (x_name, x_range), unit_for(max_bytes as f64), max_bytes)
 }
 
 /// As [`byte_axes`], for any unit.
@@ -169,7 +171,7 @@ fn axes<'a, 'b>(
     caption: &str,
     (x_name, x_range): (&str, std::ops::Range<f64>),
     (unit, unit_bytes): (&str, f64),
-    most_bytes: u64,
+    max_bytes: u64,
 ) -> Drawn<(Chart<'a, 'b>, f64)> {
     let columns = area.dim_in_pixel().0 as usize * 100 / WIDTH as usize;
     area.draw_text(&words::fit(caption, columns), &bold(16), (MARGIN, 12))?;
@@ -180,7 +182,7 @@ fn axes<'a, 'b>(
         .margin_bottom(2)
         .x_label_area_size(42)
         .y_label_area_size(58)
-        .build_cartesian_2d(x_range, 0.0..most_bytes.max(1) as f64 / unit_bytes * 1.17)?;
+        .build_cartesian_2d(x_range, 0.0..max_bytes.max(1) as f64 / unit_bytes * 1.17)?;
     chart
         .configure_mesh()
         .disable_x_mesh()
@@ -198,22 +200,22 @@ fn axes<'a, 'b>(
     Ok((chart, unit_bytes))
 }
 
-/// Axes for `rows` bars of up to `most_bytes`, with `label_width` kept free on their left. The top
+/// Axes for `rows` bars of up to `max_bytes`, with `label_width` kept free on their left. The top
 /// bar lies at `rows - 0.5`. Also returns the bytes in a unit.
 fn bar_axes<'a, 'b>(
     area: &'a Area<'b>,
     label_width: i32,
     x_name: &str,
-    most_bytes: f64,
+    max_bytes: f64,
     rows: usize,
 ) -> Drawn<(Chart<'a, 'b>, f64)> {
-    let (unit, unit_bytes) = unit_for(most_bytes);
+    let (unit, unit_bytes) = unit_for(max_bytes);
     let mut chart = ChartBuilder::on(area)
         .margin_left(MARGIN + label_width)
         .margin_right(MARGIN)
         .margin_top(38)
         .x_label_area_size(42)
-        .build_cartesian_2d(0.0..most_bytes.max(1.0) / unit_bytes, 0.0..rows.max(1) as f64)?;
+        .build_cartesian_2d(0.0..max_bytes.max(1.0) / unit_bytes, 0.0..rows.max(1) as f64)?;
     vertical_grid(&mut chart, &format!("{x_name} ({unit})"))?;
     Ok((chart, unit_bytes))
 }

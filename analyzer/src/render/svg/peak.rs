@@ -4,13 +4,15 @@ use memshim_trace::pool::Amount;
 
 use super::bars::{self, Bar};
 use super::{Drawn, NEUTRAL, colour_of, document};
-use crate::findings::{PoolSummary, Process};
-use crate::render::units::{counted, size};
-use crate::render::words;
+use memshim_analysis::Process;
+use memshim_analysis::pools::PoolSummary;
+use memshim_analysis::sites::SiteNumbers;
+use memshim_analysis::words;
+use memshim_analysis::words::units::{counted, size};
 
-pub fn draw(process: &Process, subject: &str, rows: usize) -> Drawn<String> {
-    let pools = process.telling_pools();
-    let bars: Vec<_> = pools.iter().map(|pool| bars(pool, rows)).collect();
+pub fn draw(process: &Process, numbers: &SiteNumbers, subject: &str, rows: usize) -> Drawn<String> {
+    let pools = process.primary_pools();
+    let bars: Vec<_> = pools.iter().map(|pool| bars(pool, numbers, rows)).collect();
     let largest = bars.first().and_then(|bars| bars.iter().rev().max_by_key(|bar| bar.bytes()));
     let title = match pools.first().zip(largest) {
         Some((pool, bar)) => {
@@ -30,7 +32,7 @@ pub fn draw(process: &Process, subject: &str, rows: usize) -> Drawn<String> {
     })
 }
 
-fn bars(pool: &PoolSummary, rows: usize) -> Vec<Bar> {
+fn bars(pool: &PoolSummary, numbers: &SiteNumbers, rows: usize) -> Vec<Bar> {
     // A bar thinner than a pixel is only a label.
     let visible = pool
         .peak
@@ -60,7 +62,7 @@ fn bars(pool: &PoolSummary, rows: usize) -> Vec<Bar> {
             words::fit_end(&words::line(&row.place), 36),
             words::code(&row.place),
             row.amount,
-            colour_of(&row.place),
+            colour_of(&row.place, numbers),
         )
     });
     let folded = [

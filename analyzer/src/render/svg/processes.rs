@@ -6,9 +6,9 @@ use super::{
     Area, BLUE, Drawn, FAINT, GRID, INK, MARGIN, NEUTRAL, VERMILION, by_pixel, byte_axes, document,
     font, legend, middle, time_unit, vertical_grid,
 };
-use crate::findings::resident::tree::{Member, Tree};
-use crate::render::units::{seconds, size};
-use crate::render::words;
+use memshim_analysis::resident::tree::{Member, Tree};
+use memshim_analysis::words;
+use memshim_analysis::words::units::{seconds, size};
 
 const LANE_HEIGHT: u32 = 44;
 const LABEL_WIDTH: i32 = 230;

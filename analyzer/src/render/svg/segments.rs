@@ -6,22 +6,37 @@ use super::{
     Area, Drawn, FAINT, GRID, INK, LEGEND_HEIGHT, MARGIN, NEUTRAL, SITE_COLOURS, bar_axes, bold,
     colour_of, document, font, legend, middle,
 };
-use crate::findings::OutOfMemory;
-use crate::render::units::{count, counted, size};
-use crate::render::{gpu_words, words};
+use memshim_analysis::findings::OutOfMemory;
+use memshim_analysis::gpu_errors::GpuError;
+use memshim_analysis::sites::SiteNumbers;
+use memshim_analysis::words;
+use memshim_analysis::words::gpus as gpu_words;
+use memshim_analysis::words::units::{count, counted, size};
 
 const ROW_HEIGHT: u32 = 17;
 const AROUND_ROWS: u32 = 86 + LEGEND_HEIGHT;
 
-pub fn draw(error: &OutOfMemory, asked_bytes: u64, subject: &str) -> Drawn<String> {
-    let title = format!("{}. Cause: {}", gpu_words::request(error), gpu_words::cause(error).0);
+pub fn draw(
+    finding: &OutOfMemory,
+    numbers: &SiteNumbers,
+    asked_bytes: u64,
+    subject: &str,
+) -> Drawn<String> {
+    let error = &finding.detail;
+    let title = format!("{}. Cause: {}", gpu_words::request(error), finding.cause_in_words());
     let rows = error.segments.len() + 1;
     document((&title, subject), &[AROUND_ROWS + ROW_HEIGHT * rows as u32], |_, area| {
-        panel(area, error, asked_bytes, rows)
+        panel(area, error, numbers, asked_bytes, rows)
     })
 }
 
-fn panel(area: &Area<'_>, error: &OutOfMemory, asked_bytes: u64, rows: usize) -> Drawn {
+fn panel(
+    area: &Area<'_>,
+    error: &GpuError,
+    numbers: &SiteNumbers,
+    asked_bytes: u64,
+    rows: usize,
+) -> Drawn {
     let mut caption = match error.segments.len() as u64 {
         shown if shown == error.segment_count => counted(shown, "segment"),
         shown => format!("The {shown} of {} segments with most room", count(error.segment_count)),
@@ -50,7 +65,7 @@ fn panel(area: &Area<'_>, error: &OutOfMemory, asked_bytes: u64, rows: usize) ->
     let mut labels = vec![format!("asked for: {}{cut}", size(asked_bytes))];
     for (segment, row) in error.segments.iter().zip(1..) {
         let colour = |site: Option<usize>| {
-            site.map_or(NEUTRAL, |site| colour_of(&error.alive.rows[site].place))
+            site.map_or(NEUTRAL, |site| colour_of(&error.alive.rows[site].place, numbers))
         };
         chart.draw_series([bar(row, 0, segment.size, GRID)])?;
         chart.draw_series(
@@ -77,9 +92,10 @@ fn panel(area: &Area<'_>, error: &OutOfMemory, asked_bytes: u64, rows: usize) ->
     }
 
     let (own, others): (Vec<_>, Vec<_>) =
-        error.alive.rows.iter().partition(|row| row.place.number <= SITE_COLOURS.len());
-    let sites =
-        own.iter().map(|row| (words::fit_end(&words::line(&row.place), 26), colour_of(&row.place)));
+        error.alive.rows.iter().partition(|row| numbers.get(&row.place) <= SITE_COLOURS.len());
+    let sites = own
+        .iter()
+        .map(|row| (words::fit_end(&words::line(&row.place), 26), colour_of(&row.place, numbers)));
     let others = (!others.is_empty()).then(|| ("other lines".into(), NEUTRAL));
     legend(&keys, sites.chain(others).chain([("free".into(), GRID)]))
 }

@@ -7,37 +7,37 @@ use super::{
     Area, Drawn, FAINT, GRID, INK, MARGIN, ROLE_LEGEND_HEIGHT, byte_axes, colour_of_role, document,
     font, middle, role_legend,
 };
-use crate::findings::Phase;
-use crate::findings::tensors::Role;
-use crate::findings::tensors::step::{Level, Step};
-use crate::render::tensor_words;
-use crate::render::units::{count, size};
-use crate::render::words;
+use memshim_analysis::sites::Phase;
+use memshim_analysis::tensors::Role;
+use memshim_analysis::tensors::step_detail::{Level, StepDetail};
+use memshim_analysis::words;
+use memshim_analysis::words::tensors as tensor_words;
+use memshim_analysis::words::units::{count, size};
 
-const MOST_COLUMNS: usize = 860;
-const MOST_MARKS: usize = 24;
+const MAX_COLUMNS: usize = 860;
+const MAX_MARKS: usize = 24;
 const ROW_HEIGHT: u32 = 18;
 
 fn total((_, bytes): &Level) -> u64 {
     bytes.iter().fold(0, |sum, bytes| sum.saturating_add(*bytes))
 }
 
-fn name(step: &Step) -> String {
+fn name(step: &StepDetail) -> String {
     step.number.map_or("Memory".into(), |number| format!("Step {}", count(number)))
 }
 
 /// The first of the highest.
-fn peak(step: &Step) -> Level {
+fn peak(step: &StepDetail) -> Level {
     step.levels.iter().rev().max_by_key(|level| total(level)).copied().unwrap_or_default()
 }
 
-fn x_range(step: &Step) -> std::ops::Range<f64> {
+fn x_range(step: &StepDetail) -> std::ops::Range<f64> {
     let [first, last] = [step.levels.first(), step.levels.last()]
         .map(|level| level.map_or(0.0, |(index, _)| *index as f64));
     first..last + 1.0
 }
 
-pub fn by_role(step: &Step, subject: &str) -> Drawn<String> {
+pub fn by_role(step: &StepDetail, subject: &str) -> Drawn<String> {
     let peak = peak(step);
     let during = step
         .calls
@@ -52,13 +52,13 @@ pub fn by_role(step: &Step, subject: &str) -> Drawn<String> {
     })
 }
 
-fn bands(area: &Area<'_>, step: &Step) -> Drawn {
+fn bands(area: &Area<'_>, step: &StepDetail) -> Drawn {
     let (range, peak) = (x_range(step), peak(step));
     let caption = format!("{} by role. The legend has the shares at the peak", step.kind.name());
     let (mut chart, unit) =
         byte_axes(area, &caption, ("operator index", range.clone()), total(&peak))?;
     // A column shows the highest of its operators, so that no spike is lost.
-    let columns = step.levels.chunks(step.levels.len().div_ceil(MOST_COLUMNS).max(1));
+    let columns = step.levels.chunks(step.levels.len().div_ceil(MAX_COLUMNS).max(1));
     let columns: Vec<_> = columns
         .filter_map(|all| {
             Some((
@@ -99,14 +99,14 @@ fn bands(area: &Area<'_>, step: &Step) -> Drawn {
         let fits = end - start > width * phase.name().len() as f64 / 125.0;
         let name = if fits { phase.name() } else { &phase.name()[..1] };
         let label = Text::new(name, (start.midpoint(end), top * 0.97), style);
-        chart.draw_series((fits || phases.len() <= MOST_MARKS).then_some(label))?;
+        chart.draw_series((fits || phases.len() <= MAX_MARKS).then_some(label))?;
     }
 
     // The optimizer's step and the loader have a band already.
     let marks = step.marks.iter().filter(|(_, name)| {
         !name.starts_with("Optimizer.step#") && !name.starts_with("enumerate(DataLoader)#")
     });
-    for (number, (index, name)) in marks.take(MOST_MARKS).enumerate() {
+    for (number, (index, name)) in marks.take(MAX_MARKS).enumerate() {
         let name = if name.starts_with("Optimizer.zero_grad#") {
             "zero_grad".into()
         } else {
@@ -127,7 +127,7 @@ fn bands(area: &Area<'_>, step: &Step) -> Drawn {
     Ok(())
 }
 
-pub fn lifetimes(step: &Step, subject: &str) -> Drawn<String> {
+pub fn lifetimes(step: &StepDetail, subject: &str) -> Drawn<String> {
     let (peak, _) = peak(step);
     let at_peak = step.lifetimes.iter().filter(|life| life.is_at_peak).count();
     let title = format!(
@@ -152,7 +152,7 @@ pub fn lifetimes(step: &Step, subject: &str) -> Drawn<String> {
     })
 }
 
-fn rows(area: &Area<'_>, step: &Step, peak: f64) -> Drawn {
+fn rows(area: &Area<'_>, step: &StepDetail, peak: f64) -> Drawn {
     let rows = step.lifetimes.len().max(1) as f64;
     let mut chart = ChartBuilder::on(area)
         .margin_left(MARGIN + 470)

@@ -6,13 +6,13 @@ use super::bars::{self, Bar};
 use super::{
     BLUE, Drawn, NEUTRAL, ROLE_LEGEND_HEIGHT, colour_of_role, document, legend, role_legend,
 };
-use crate::findings::tensors::Role;
-use crate::findings::tensors::alive::Alive;
-use crate::findings::tensors::modules::Module;
-use crate::findings::tensors::operators::{self, Operator};
-use crate::render::tensor_words;
-use crate::render::units::{count, counted, size};
-use crate::render::words::{self, about};
+use memshim_analysis::tensors::Role;
+use memshim_analysis::tensors::alive::Alive;
+use memshim_analysis::tensors::modules::Module;
+use memshim_analysis::tensors::operators::{self, Operator};
+use memshim_analysis::words::tensors as tensor_words;
+use memshim_analysis::words::units::{count, counted, size};
+use memshim_analysis::words::{self, about};
 
 pub fn alive(alive: &Alive, subject: &str, rows: usize) -> Drawn<String> {
     let (groups, about) = (alive.groups(), about(alive.estimated));

@@ -5,21 +5,25 @@ use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
 use super::{Area, BLUE, Chart, Drawn, FAINT, INK, NEUTRAL, by_pixel, byte_axes, document, font};
-use crate::findings::{PoolSummary, Process, Span, Summary};
-use crate::render::units::{count, counted, seconds, size};
-use crate::render::words;
+use memshim_analysis::Process;
+use memshim_analysis::Summary;
+use memshim_analysis::findings::{Evidence, Finding};
+use memshim_analysis::pools::PoolSummary;
+use memshim_analysis::pools::Span;
+use memshim_analysis::words;
+use memshim_analysis::words::units::{count, counted, seconds, size};
 
 pub const PANEL_HEIGHT: u32 = 230;
 
 pub fn draw(summary: &Summary, process: &Process, subject: &str) -> Drawn<String> {
-    let telling = process.telling_pools();
-    let title = match telling.first() {
+    let primary = process.primary_pools();
+    let title = match primary.first() {
         Some(pool) => format!("{} peaked at {}", pool.pool, words::peak(pool)),
         None => "Memory over time".into(),
     };
     let mut pools: Vec<_> = process.pools.iter().collect();
     let rank = |pool: &PoolSummary| {
-        telling.iter().position(|own| own.pool == pool.pool || own.inside == Some(pool.pool))
+        primary.iter().position(|own| own.pool == pool.pool || own.inside == Some(pool.pool))
     };
     pools.sort_by_key(|pool| rank(pool).unwrap_or(usize::MAX));
     document((&title, subject), &vec![PANEL_HEIGHT; pools.len()], |index, area| {
@@ -115,20 +119,22 @@ pub fn panel(area: &Area<'_>, summary: &Summary, process: &Process, pool: &PoolS
     Ok(())
 }
 
-/// The gravest first: a time, a label if it is to have one, and whether a line goes with it.
+/// The worst first: a time, a label if it is to have one, and whether a line goes with it.
 fn events(
     summary: &Summary,
     process: &Process,
     pool: &PoolSummary,
 ) -> Vec<(u64, Option<String>, bool)> {
     let errors = summary
-        .out_of_memory
-        .iter()
+        .gpu_errors()
+        .map(|error| &error.detail)
         .filter(|error| (error.pid, Some(error.device)) == (process.pid, pool.pool.device));
     let mut events: Vec<_> =
         errors.map(|error| (error.split.at_ns, Some("out of memory".into()), true)).collect();
-    let kill = summary.kill.iter().filter(|kill| kill.pid == process.pid);
-    events.extend(kill.map(|kill| (kill.at_ns, Some("killed".into()), true)));
+    let own = summary.findings.iter().filter(|found| found.pid() == Some(process.pid));
+    let kills = own.filter(|found| matches!(found.evidence, Evidence::Kill(_)));
+    events
+        .extend(kills.filter_map(Finding::at_ns).map(|at_ns| (at_ns, Some("killed".into()), true)));
 
     let children = summary
         .processes

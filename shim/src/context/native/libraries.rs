@@ -19,7 +19,7 @@ use crate::peek::read;
 use crate::recording::Pen;
 use crate::symbols;
 
-const MOST_LIBRARIES: usize = 1024;
+const MAX_LIBRARIES: usize = 1024;
 /// `DW_EH_PE_pcrel | DW_EH_PE_sdata4`, as linkers write the pointer to `.eh_frame`.
 const RELATIVE_I32: u8 = 0x1b;
 
@@ -83,7 +83,7 @@ impl Libraries {
         self.0
             .extract_if(.., is_gone)
             .for_each(|(old, _)| unwinder.remove_module(old.start as u64));
-        if self.0.len() >= MOST_LIBRARIES {
+        if self.0.len() >= MAX_LIBRARIES {
             return None;
         }
 
@@ -93,7 +93,7 @@ impl Libraries {
         let path = context::name(pen, absolute_path(image, &mut buffer))?;
         let library =
             Library { base: image.base, path, build_id: context::name(pen, build_id(image))? };
-        crate::allocator::push(&mut self.0, (found, library), MOST_LIBRARIES)?;
+        crate::allocator::push(&mut self.0, (found, library), MAX_LIBRARIES)?;
         let (range, tables) =
             (found.start as u64..found.end as u64, unwinding_tables(image, found.eh_frame_header));
         unwinder.add_module(Module::new(

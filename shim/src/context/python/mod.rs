@@ -16,7 +16,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 
 use memshim_trace::context::MAX_NAME_BYTES;
-use memshim_trace::event::BlindSpot;
+use memshim_trace::coverage::BlindSpot;
 
 use self::layout::Layout;
 use self::objects::{Api, Objects};

@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
 
 use bytemuck::Zeroable;
 use memshim_trace::context::{ContextId, MAX_CONTEXTS};
-use memshim_trace::event::BlindSpot;
+use memshim_trace::coverage::BlindSpot;
 
 use super::operator::Open;
 use super::scope::Call;

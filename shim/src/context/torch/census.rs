@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use memshim_trace::Map;
 use memshim_trace::context::{ContextId, Label};
 use memshim_trace::event::{Event, Note};
-use memshim_trace::module::{Fact, Size, Weight};
+use memshim_trace::module::{ModuleInfo, Size, Weight};
 use memshim_trace::shape::Shape;
 
 use super::Classes;
@@ -294,7 +294,7 @@ impl Models {
 
         let (part, size) = (part?, self.size_from(first)?);
         if self.told(part)?.size.replace(size) != Some(size) {
-            recording::record(None, Event::Note(Note::Module(part, Fact::Size(size))));
+            recording::record(None, Event::Note(Note::Module(part, ModuleInfo::Size(size))));
         }
         Some(())
     }
@@ -357,7 +357,7 @@ fn define(parent: ContextId, name: &[u8], module: Object) -> Option<ContextId> {
     recording::with_pen(None, |pen| {
         part = table::with(pen, |table, pen| {
             let (name, class) = (table.name(pen, name)?, table.name(pen, module.class_name())?);
-            table.child(pen, parent, Label::Part { name, class })
+            table.child(pen, parent, Label::ModulePath { name, class })
         });
         true
     });

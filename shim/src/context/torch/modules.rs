@@ -6,10 +6,11 @@ use std::hash::BuildHasher;
 use std::sync::{MutexGuard, OnceLock, PoisonError};
 
 use memshim_trace::context::ContextId;
-use memshim_trace::event::{BlindSpot, Event, Note};
-use memshim_trace::module::Fact;
+use memshim_trace::coverage::BlindSpot;
+use memshim_trace::event::{Event, Note};
+use memshim_trace::module::ModuleInfo;
 use memshim_trace::shape::Shape;
-use memshim_trace::steps::Signal;
+use memshim_trace::steps::StepSource;
 
 pub use super::census::Models;
 use super::tensor::Tensor;
@@ -126,12 +127,12 @@ fn leave(entered: Entered, output: Option<(Objects, Object)>) -> Option<()> {
             let [input, output] = shapes;
             recording::record(
                 None,
-                Event::Note(Note::Module(part, Fact::Shapes { input, output })),
+                Event::Note(Note::Module(part, ModuleInfo::Shapes { input, output })),
             );
         }
     }
     if is_pass && models(process).ends_a_round(part)? {
-        recording::with_pen(None, |pen| steps::tick(pen, Signal::Model));
+        recording::with_pen(None, |pen| steps::tick(pen, StepSource::Model));
     }
     Some(())
 }

@@ -3,7 +3,8 @@
 use std::cell::Cell;
 
 use memshim_trace::context::ContextId;
-use memshim_trace::event::{BlindSpot, Event};
+use memshim_trace::coverage::BlindSpot;
+use memshim_trace::event::Event;
 
 use super::backward;
 use super::scope::Call;

@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_char};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use memshim_trace::event::BlindSpot;
+use memshim_trace::coverage::BlindSpot;
 
 use super::{backward, marks, operator};
 use crate::{recording, symbols};

@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
-use memshim_trace::event::BlindSpot;
+use memshim_trace::coverage::BlindSpot;
 use memshim_trace::shape::{MAX_RANK, Shape};
 
 use super::Classes;

@@ -8,14 +8,14 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use memshim_trace::Map;
-use memshim_trace::event::BlindSpot;
+use memshim_trace::coverage::BlindSpot;
 use memshim_trace::pool::{Pool, PoolKind};
 
 use super::caller::{Caller, Role};
 use super::{OUT_OF_MEMORY, SUCCESS, Status, driver, failures};
 use crate::allocator::reserve;
 use crate::context::torch;
-use crate::recording::{self, Lifted, Process};
+use crate::recording::{self, PendingRelease, Process};
 use crate::thread::Thread;
 
 /// What one process knows of its CUDA memory.
@@ -275,9 +275,9 @@ impl Call {
         if self.caller.is_torch() && kind == PoolKind::CudaReserved {
             recording::release(PoolKind::CudaTensors, address);
         }
-        let lifted = Lifted::block(kind, address);
+        let pending = PendingRelease::block(kind, address);
         let status = self.run(real);
-        lifted.restore_if(status != SUCCESS);
+        pending.restore_if(status != SUCCESS);
         status
     }
 
@@ -341,10 +341,10 @@ impl Call {
     pub fn unmap(self, (address, size): (usize, usize), real: impl FnOnce() -> Status) -> Status {
         let Some(state) = state().filter(|_| self.counts) else { return self.run(real) };
         state.physical().unmap(address, size);
-        Lifted::range(PoolKind::Pinned, address, size).restore_if(false);
-        let lifted = Lifted::range(PoolKind::CudaReserved, address, size);
+        PendingRelease::range(PoolKind::Pinned, address, size).restore_if(false);
+        let pending = PendingRelease::range(PoolKind::CudaReserved, address, size);
         let status = self.run(real);
-        lifted.restore_if(status != SUCCESS);
+        pending.restore_if(status != SUCCESS);
         status
     }
 }

@@ -92,7 +92,7 @@ hooks! {
         |call, real| hand_out(call, real(), name, result, Some(version));
 }
 
-/// Puts our wrapper in place of the driver's function that a look-up has found.
+/// Puts our wrapper in place of the driver's function that a scan-up has found.
 ///
 /// # Safety
 /// If `status` is a success, `name` is a C string and `result` has been written.

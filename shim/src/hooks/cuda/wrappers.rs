@@ -7,7 +7,7 @@
 use std::ffi::{CStr, c_uint, c_void};
 use std::ops::Range;
 
-use memshim_trace::event::BlindSpot;
+use memshim_trace::coverage::BlindSpot;
 
 use super::Caller;
 use super::driver::FUNCTIONS;
@@ -50,7 +50,7 @@ impl Function {
     }
 }
 
-/// Whether a look-up of `name` should get a wrapper. torch's allocator always does, since
+/// Whether a scan-up of `name` should get a wrapper. torch's allocator always does, since
 /// expandable segments are made of nothing else.
 pub fn wants_to_wrap(name: &CStr, caller: impl FnOnce() -> &'static Caller) -> bool {
     name.to_bytes().starts_with(b"cu")

@@ -1,0 +1,128 @@
+//! Measures one trace. The findings are drawn from these facts.
+
+use std::cmp::Reverse;
+
+use memshim_trace::model::Trace;
+
+use crate::caveats::{Caveat, Warnings};
+use crate::gpu_errors::{self, Cause, GpuError, Retries};
+use crate::gpu_usage::{self, GpuUsage};
+use crate::growth::{self, Growth, Judged, Leak, Role, WholeRun, leaks};
+use crate::programs::processes_of;
+use crate::resident::breakdown;
+use crate::resident::ending::Ending;
+use crate::sites::{Sites, Symbols};
+use crate::verdict::LeakVerdict;
+use crate::{Filter, Process, ProcessId};
+
+pub struct Facts<'a> {
+    pub trace: &'a Trace,
+    pub symbols: &'a Symbols,
+    pub filter: Filter,
+    pub warnings: Warnings,
+    /// How the job's first process ended.
+    pub ending: Option<Ending>,
+    /// Those that the filter allows, in the order of their starting.
+    pub processes: Vec<Process>,
+    pub gpus: Vec<GpuUsage>,
+    pub growth: Growth,
+    pub gpu_errors: Vec<GpuError>,
+    pub retries: Vec<Retries>,
+    /// The trace's place among those of the job.
+    pub index: usize,
+    /// The first process that piled up memory, and was too short to be judged.
+    unjudged: Option<u32>,
+}
+
+impl<'a> Facts<'a> {
+    pub(crate) fn of(trace: &'a Trace, symbols: &'a Symbols, index: usize, filter: Filter) -> Self {
+        let tree = processes_of(trace);
+        let root = tree.first().and_then(|programs| programs.last());
+        let mut facts = Self {
+            trace,
+            symbols,
+            filter,
+            warnings: Warnings::of(trace),
+            ending: root.and_then(|root| Ending::of(trace, root)),
+            processes: Vec::new(),
+            gpus: gpu_usage::of(trace, filter.pid),
+            growth: Growth::default(),
+            gpu_errors: Vec::new(),
+            retries: Vec::new(),
+            index,
+            unjudged: None,
+        };
+        let run = WholeRun::of(trace, facts.warnings.last_event_ns);
+        for programs in tree.iter().filter(|programs| filter.has_pid(programs[0].identity.pid)) {
+            let all_sites: Vec<_> =
+                programs.iter().map(|program| Sites::of(program, symbols)).collect();
+            let (mut judged, mut role) = (Judged::TooShort, Role::Job);
+            for sites in &all_sites {
+                role = run.role_of(sites);
+                judged = facts.examine(sites, role);
+            }
+            facts.processes.push(Process::of(&all_sites, judged, role, trace, filter));
+        }
+        // Where nothing at all was judged, the verdict itself says so.
+        if facts.processes.iter().any(|process| process.judged != Judged::TooShort) {
+            facts.warnings.caveats.extend(facts.unjudged.map(|pid| Caveat::GrewUnjudged { pid }));
+        }
+        let Growth { leaks, recurring, .. } = &mut facts.growth;
+        leaks.retain(|leak| leak.parts.iter().any(|(pool, _)| filter.has_pool(pool.kind)));
+        for leak in leaks {
+            leak.outlook = growth::outlook(leak, trace, &facts.gpus);
+        }
+        recurring.retain(|found| filter.has_pool(found.pool.kind));
+        facts.retries.sort_by_key(|retries| Reverse(retries.count));
+        facts
+    }
+
+    /// Adds what is wrong with one program, and returns how much of it could be judged.
+    fn examine(&mut self, sites: &Sites<'_>, role: Role) -> Judged {
+        let (mut growth, judged) = Growth::of(sites, role);
+        for error in gpu_errors::of(sites) {
+            // A leak can fill a GPU before the run is long enough to be judged as a whole.
+            if let Cause::Leak(leak, _) = &error.cause
+                && growth.leaks.iter().all(|known| !known.has_line(&leak.place))
+            {
+                growth.leaks.push(Leak::clone(leak));
+            }
+            self.gpu_errors.push(error);
+        }
+        let pid = sites.program.identity.pid;
+        if growth.leaks.is_empty() && judged == Judged::TooShort && leaks::may_have_leaked(sites) {
+            self.unjudged.get_or_insert(pid);
+        }
+        if growth.leaks.is_empty() && growth.fragmentation.is_empty() && role != Role::Tool {
+            let bytes = breakdown::unexplained_growth(sites.program);
+            self.warnings
+                .caveats
+                .extend(bytes.map(|bytes| Caveat::UnexplainedGrowth { pid, bytes }));
+        }
+        self.growth.extend(growth);
+        self.retries.extend(gpu_errors::retries(sites));
+        judged
+    }
+
+    pub fn id_of(&self, pid: u32) -> ProcessId {
+        ProcessId::find(self.trace, self.index, pid)
+    }
+
+    /// The process that stands for the job while nothing is wrong. Of equals, it is the earliest.
+    pub fn most_prominent(&self) -> Option<&Process> {
+        self.processes.iter().rev().max_by_key(|process| process.prominence())
+    }
+
+    /// How much of the job's own run could be judged.
+    pub fn judged(&self) -> Judged {
+        self.most_prominent().map_or(Judged::TooShort, |process| process.judged)
+    }
+
+    pub fn leak_verdict(&self) -> LeakVerdict {
+        if self.growth.leaks.is_empty() {
+            LeakVerdict::without_leaks(self.judged(), &self.warnings, &self.processes)
+        } else {
+            LeakVerdict::Leak
+        }
+    }
+}

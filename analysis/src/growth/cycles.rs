@@ -1,0 +1,103 @@
+//! Which lines' blocks pile up until Python's collector of cycles frees them?
+
+use std::collections::HashMap;
+
+use memshim_trace::context::ContextId;
+use memshim_trace::pool::{Amount, Pool};
+
+use super::holder::{self, Holder, Kind};
+use crate::sites::{Place, Sites};
+
+/// A collection that frees less, or less than a twentieth of the pool's peak, costs nothing.
+const MIN_BYTES: u64 = 4 << 20;
+const MIN_COLLECTIONS: usize = 2;
+
+/// Intervals that follow each other this closely are one collection.
+const PAUSE_NS: u64 = 1_000_000;
+
+#[derive(Clone)]
+pub struct Cycle {
+    pub pid: u32,
+    pub pool: Pool,
+    pub place: Place,
+    /// `None` unless a scan caught the cycle itself.
+    pub holder: Option<Holder>,
+    pub collections: usize,
+    /// What the largest collection freed.
+    pub most: Amount,
+    /// Between the first collection and the last. `None` with no steps.
+    pub bytes_per_step: Option<f64>,
+    pub bytes_per_second: f64,
+}
+
+#[derive(Default)]
+struct Freed {
+    /// The end of each collection, and what it freed.
+    collections: Vec<(u64, Amount)>,
+    contexts: HashMap<ContextId, u64>,
+}
+
+pub fn of(sites: &Sites<'_>) -> Vec<Cycle> {
+    let program = sites.program;
+    let mut all = HashMap::<_, Freed>::new();
+    for collected in program
+        .collected
+        .iter()
+        .filter(|collected| program.script_end_ns.is_none_or(|end| collected.end_ns <= end))
+    {
+        for &(pool, context, amount) in &collected.rows {
+            let freed = all.entry((pool, sites.origin(context).key())).or_default();
+            let bytes = freed.contexts.entry(context).or_default();
+            *bytes = bytes.saturating_add(amount.bytes);
+            match freed
+                .collections
+                .last_mut()
+                .filter(|(end_ns, _)| collected.start_ns.saturating_sub(*end_ns) <= PAUSE_NS)
+            {
+                Some(last) => *last = (collected.end_ns, last.1 + amount),
+                None => freed.collections.push((collected.end_ns, amount)),
+            }
+        }
+    }
+    let mut cycles: Vec<_> =
+        all.into_iter().filter_map(|((pool, _), freed)| judge(sites, pool, freed)).collect();
+    cycles.sort_by_key(|cycle| std::cmp::Reverse(cycle.most));
+    // Lines whose blocks hang on one cycle are one finding.
+    let mut causes = std::collections::HashSet::new();
+    cycles.retain(|cycle| cycle.holder.as_ref().is_none_or(|holder| causes.insert(holder.cause)));
+    cycles
+}
+
+fn judge(sites: &Sites<'_>, pool: Pool, freed: Freed) -> Option<Cycle> {
+    let program = sites.program;
+    let min_bytes = MIN_BYTES.max(program.pools.get(&pool)?.peak_bytes / 20);
+    let large = freed
+        .collections
+        .iter()
+        .filter(|(_, amount)| amount.bytes >= min_bytes && amount.blocks > 2);
+    let most = large
+        .clone()
+        .map(|(_, amount)| *amount)
+        .max()
+        .filter(|_| large.count() >= MIN_COLLECTIONS)?;
+
+    let ((from_ns, _), later) = freed.collections.split_first()?;
+    let (to_ns, bytes) =
+        (later.last()?.0, later.iter().map(|(_, amount)| *amount).sum::<Amount>().bytes as f64);
+    let steps = program.steps_between(*from_ns, to_ns);
+    // A job that collects at every step lets nothing pile up.
+    steps.is_none_or(|steps| steps >= 2.0 * later.len() as f64).then_some(())?;
+
+    let mut contexts: Vec<_> = freed.contexts.keys().copied().collect();
+    contexts.sort_by_key(|context| (std::cmp::Reverse(freed.contexts[context]), *context));
+    Some(Cycle {
+        pid: program.identity.pid,
+        pool,
+        place: sites.place(*contexts.first()?),
+        holder: holder::of(program, pool, &contexts).filter(|holder| holder.kind == Kind::Cycle),
+        collections: freed.collections.len(),
+        most,
+        bytes_per_step: steps.map(|steps| bytes / steps),
+        bytes_per_second: bytes / (to_ns.saturating_sub(*from_ns).max(1) as f64 / 1e9),
+    })
+}

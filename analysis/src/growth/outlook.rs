@@ -1,0 +1,43 @@
+//! When will a leak reach the limit?
+
+use memshim_trace::model::Trace;
+
+use super::leaks::Leak;
+use crate::gpu_usage::GpuUsage;
+use crate::limits::{Limit, Outlook, Room, host_room};
+
+pub fn outlook(leak: &Leak, trace: &Trace, gpus: &[GpuUsage]) -> Option<Outlook> {
+    let room = match leak.pool.device {
+        Some(device) => {
+            let peak = &gpus.iter().find(|gpu| (gpu.pid, gpu.device) == (leak.pid, device))?.peak;
+            let (used, free) = peak.used.zip(peak.free)?;
+            Room {
+                limit: Limit::Gpu,
+                limit_bytes: used.saturating_add(free),
+                free_bytes: free.saturating_add(peak.cached.unwrap_or(0)),
+            }
+        }
+        None => {
+            let machine = trace.machine.iter().rfind(|machine| machine.at_ns <= leak.until_ns)?;
+            let program = trace.programs.iter().rfind(|program| {
+                program.identity.pid == leak.pid && program.identity.started_ns <= leak.until_ns
+            })?;
+            host_room(machine, program.cgroup_at(machine.at_ns))
+        }
+    };
+    let lines = || {
+        std::iter::once(leak)
+            .chain(&leak.others)
+            .filter(|line| line.pool.device == leak.pool.device)
+    };
+    let per_second: f64 = lines().map(|line| line.bytes_per_second).sum();
+    let per_step: Option<f64> = lines().map(|line| Some(line.per_step?.bytes)).sum();
+    let step = per_step
+        .zip(leak.floor.last())
+        .map(|(bytes, (last, _))| (last + room.free_bytes as f64 / bytes) as u64);
+    (per_second > 0.0).then_some(Outlook {
+        room,
+        seconds: room.free_bytes as f64 / per_second,
+        step,
+    })
+}

@@ -1,0 +1,53 @@
+//! Is a program the job itself, or something that the job calls?
+//!
+//! What is called builds up its data and exits, which looks like a leak and is none.
+
+use memshim_trace::context::Label;
+use memshim_trace::model::{Program, Trace};
+use memshim_trace::record::ExitKind;
+
+use crate::sites::Sites;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    Job,
+    /// Code of the user's own that ended well within a short part of the run.
+    Helper,
+    /// An installed program that ended well, such as a compiler.
+    Tool,
+}
+
+/// What a program is compared with.
+#[derive(Clone, Copy)]
+pub struct WholeRun {
+    length_ns: u64,
+    has_python: bool,
+}
+
+impl WholeRun {
+    pub fn of(trace: &Trace, length_ns: u64) -> Self {
+        Self { length_ns, has_python: trace.programs.iter().any(runs_python) }
+    }
+
+    pub fn role_of(self, sites: &Sites<'_>) -> Role {
+        let program = sites.program;
+        let ended_well = program.ending.is_some_and(|ending| ending.how == ExitKind::Exit(0));
+        if !ended_well || program.pools.keys().any(|pool| pool.kind.holds_tensors()) {
+            return Role::Job;
+        }
+        let lived_ns = program.last_event_ns.saturating_sub(program.identity.started_ns);
+        let is_short = lived_ns < self.length_ns / 2;
+        let is_beside_python = self.has_python && !runs_python(program);
+        if (is_short || is_beside_python) && !sites.ran_users_code() {
+            Role::Tool
+        } else if is_short {
+            Role::Helper
+        } else {
+            Role::Job
+        }
+    }
+}
+
+fn runs_python(program: &Program) -> bool {
+    program.contexts().iter().any(|context| matches!(context.label, Label::Frame { .. }))
+}

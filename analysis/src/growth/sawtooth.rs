@@ -1,0 +1,119 @@
+//! Which lines grow, and are released, again and again? Only the user knows whether that is meant.
+
+use memshim_trace::pool::Pool;
+
+use super::floors::{Axis, Series, sums};
+use super::holder::{self, Holder};
+use crate::sites::{Phase, Place, Sites};
+
+const MIN_TEETH: usize = 2;
+const MIN_RISES: usize = 3;
+const MIN_BYTES: u64 = 1 << 20;
+const MIN_TENSORS: u64 = 100;
+
+#[derive(Clone)]
+pub struct Recurring {
+    pub pid: u32,
+    pub pool: Pool,
+    pub place: Place,
+    pub holder: Option<Holder>,
+    /// How often it was released, and the most that it had gained by then.
+    pub times: usize,
+    pub bytes: u64,
+    /// Whether the slope and the period are in steps, and not in seconds. Both are medians.
+    pub counts_steps: bool,
+    pub slope: f64,
+    pub period: f64,
+}
+
+/// Indices of samples: its first rise, and its top.
+#[derive(Debug, PartialEq)]
+struct Tooth {
+    bottom: usize,
+    first_rise: usize,
+    top: usize,
+}
+
+/// A tooth rises, seldom falls on the way, and then loses most of its height at once.
+fn teeth(floors: &[u64]) -> Vec<Tooth> {
+    let (mut teeth, mut bottom, mut top) = (Vec::new(), 0, 0);
+    for (index, floor) in floors.iter().copied().enumerate() {
+        let height = floors[top] - floors[bottom];
+        if floor > floors[top] {
+            top = index;
+        } else if floors[top] - floor >= height - height / 3 {
+            let rises: Vec<_> =
+                (bottom + 1..=top).filter(|at| floors[*at] > floors[at - 1]).collect();
+            let falls = (bottom + 1..=top).filter(|at| floors[*at] < floors[at - 1]).count();
+            if rises.len() >= MIN_RISES.max(3 * falls) {
+                teeth.push(Tooth { bottom, first_rise: rises[0], top });
+            }
+            (bottom, top) = (index, index);
+        }
+    }
+    teeth
+}
+
+fn median(values: impl Iterator<Item = f64>) -> f64 {
+    let mut values: Vec<_> = values.collect();
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
+
+pub fn find(sites: &Sites<'_>, parts: &[&Series], axis: &Axis) -> Option<Recurring> {
+    let largest = parts.iter().max_by_key(|series| series.most.bytes)?;
+    let (bytes, tensors) = sums(parts, axis);
+    let is_tall = |tooth: &Tooth| {
+        bytes[tooth.top] - bytes[tooth.bottom] >= MIN_BYTES
+            || tensors[tooth.top].saturating_sub(tensors[tooth.bottom]) >= MIN_TENSORS
+    };
+    let teeth: Vec<_> = teeth(&bytes).into_iter().filter(is_tall).collect();
+    let tallest = teeth
+        .iter()
+        .max_by_key(|tooth| bytes[tooth.top] - bytes[tooth.bottom])
+        .filter(|_| teeth.len() >= MIN_TEETH)?;
+    let grown = largest.grown(
+        sites,
+        axis.samples[tallest.bottom].points.end..axis.samples[tallest.top].points.end,
+    );
+    let context = *grown.first()?;
+    // The samples of a batch pile up and go as a matter of course, as activations do within a step.
+    let is_usual = sites.work(context).phase == Some(Phase::Data)
+        || !axis.counts_steps && sites.origin(context).in_model;
+    (!is_usual).then_some(())?;
+
+    let x = |index: usize| {
+        if axis.counts_steps { axis.samples[index].progress } else { axis.samples[index].seconds }
+    };
+    let slope = |tooth: &Tooth| {
+        (bytes[tooth.top] - bytes[tooth.first_rise]) as f64
+            / (x(tooth.top) - x(tooth.first_rise)).max(1e-9)
+    };
+    Some(Recurring {
+        pid: sites.program.identity.pid,
+        pool: largest.pool,
+        place: sites.place(context),
+        holder: holder::of(sites.program, largest.pool, &grown),
+        times: teeth.len(),
+        bytes: bytes[tallest.top] - bytes[tallest.bottom],
+        counts_steps: axis.counts_steps,
+        slope: median(teeth.iter().map(slope)),
+        period: median(teeth.windows(2).map(|pair| x(pair[1].top) - x(pair[0].top))),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_climb_that_is_released_is_a_tooth() {
+        let tops = |floor: fn(u64) -> u64| -> Vec<_> {
+            teeth(&(0..35).map(floor).collect::<Vec<_>>()).iter().map(|tooth| tooth.top).collect()
+        };
+        assert_eq!(tops(|x| 500 + 7 * (x % 10)), [9, 19, 29]);
+        assert_eq!(tops(|x| 7 * x), [0; 0], "a leak");
+        assert_eq!(tops(|x| 70 * (x / 5 % 2)), [0; 0], "one block that comes and goes");
+        assert_eq!(tops(|x| x * 7919 % 5), [0; 0], "noise");
+    }
+}

@@ -1,0 +1,45 @@
+//! How much room is left, and under which limit?
+
+use memshim_trace::resident::{CgroupId, Machine};
+
+#[derive(Clone, Copy, PartialEq, serde::Serialize, schemars::JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Limit {
+    Cgroup,
+    Ram,
+    Gpu,
+}
+
+#[derive(Clone, Copy)]
+pub struct Room {
+    pub limit: Limit,
+    pub limit_bytes: u64,
+    pub free_bytes: u64,
+}
+
+/// If the leak goes on at its rate, and nothing else changes.
+#[derive(Clone, Copy)]
+pub struct Outlook {
+    pub room: Room,
+    /// From the end of its growth.
+    pub seconds: f64,
+    pub step: Option<u64>,
+}
+
+/// Under the tighter of the two limits.
+pub fn host_room(machine: &Machine, cgroup: CgroupId) -> Room {
+    let ram = Room {
+        limit: Limit::Ram,
+        limit_bytes: machine.total_bytes,
+        free_bytes: machine.available_bytes,
+    };
+    let cgroup = machine.cgroup(cgroup).and_then(|cgroup| {
+        let limit_bytes = cgroup.limit_bytes?;
+        Some(Room {
+            limit: Limit::Cgroup,
+            limit_bytes,
+            free_bytes: limit_bytes.saturating_sub(cgroup.used_bytes),
+        })
+    });
+    cgroup.filter(|cgroup| cgroup.free_bytes < ram.free_bytes).unwrap_or(ram)
+}

@@ -1,0 +1,177 @@
+//! How much did each pool of a process hold, when, and for whom?
+
+use std::collections::BTreeSet;
+
+use memshim_trace::model::Program;
+use memshim_trace::pool::{Amount, Pool, PoolKind};
+
+use crate::accuracy::is_estimated;
+use crate::sites::{Contents, Sites};
+use crate::tensors::alive::{Alive, When};
+
+pub struct PoolSummary {
+    pub pool: Pool,
+    /// Events of this pool were lost or cannot be seen, so no figure here is exact.
+    pub estimated: bool,
+    /// A block may be a sample that stands for many.
+    pub is_sampled: bool,
+    /// The pool that its bytes are counted in too.
+    pub inside: Option<Pool>,
+    /// Whether its contents are worth a table without being asked for.
+    pub is_primary: bool,
+    pub allocated: Amount,
+    pub peak_bytes: u64,
+    pub peak_ns: u64,
+    /// The step that the peak fell in, counted from 1. `None` after the last, or with no steps.
+    pub peak_step: Option<u64>,
+    /// For a pool of tensors.
+    pub peak_tensors: Option<Alive>,
+    pub peak: Contents,
+    pub live: Contents,
+    pub timeline: Vec<Span>,
+}
+
+/// A stretch of time. The pool holds `end_bytes` from its end to the start of the next.
+#[derive(Clone, Copy)]
+pub struct Span {
+    pub start_ns: u64,
+    pub end_ns: u64,
+    pub low_bytes: u64,
+    pub high_bytes: u64,
+    pub end_bytes: u64,
+    /// Those that have ended by its end.
+    pub steps: u64,
+}
+
+impl PoolSummary {
+    /// The time worth drawing: all of it, unless the pool was empty for most of the run.
+    pub fn busy_ns(&self) -> std::ops::Range<u64> {
+        let ends = |min_bytes: u64| {
+            let mut busy = self.timeline.iter().filter(|span| span.high_bytes >= min_bytes);
+            let first = busy.clone().next()?;
+            Some(first.start_ns..busy.next_back()?.end_ns.max(first.start_ns))
+        };
+        let all = ends(0).unwrap_or_default();
+        let busy = ends(1).filter(|busy| busy.end - busy.start < (all.end - all.start) / 3);
+        busy.map_or(all.clone(), |busy| {
+            let margin_ns = ((busy.end - busy.start) / 8).max(5_000_000);
+            busy.start.saturating_sub(margin_ns).max(all.start)
+                ..busy.end.saturating_add(margin_ns).min(all.end)
+        })
+    }
+
+    /// Its highest level in each of `count` equal stretches of time.
+    pub fn over_time(&self, count: usize) -> Vec<u64> {
+        let Some((first, last)) = self.timeline.first().zip(self.timeline.last()) else {
+            return Vec::new();
+        };
+        let width_ns = last.end_ns.saturating_sub(first.start_ns) / count as u64 + 1;
+        let (mut spans, mut level) = (self.timeline.iter().peekable(), 0);
+        let highest = |index: u64| {
+            let (mut high, end_ns) =
+                (level, first.start_ns.saturating_add(index.saturating_mul(width_ns)));
+            while let Some(span) = spans.next_if(|span| span.end_ns <= end_ns) {
+                (high, level) = (high.max(span.high_bytes), span.end_bytes);
+            }
+            high
+        };
+        (1..=count as u64).map(highest).collect()
+    }
+}
+
+/// `programs` are those of one process. An exec frees everything, so what is live is the last's.
+pub fn of(programs: &[Sites<'_>], fold_imports: bool) -> Vec<PoolSummary> {
+    let present: BTreeSet<_> =
+        programs.iter().flat_map(|sites| sites.program.pools.keys().copied()).collect();
+    let mut pools: Vec<_> =
+        present.iter().filter_map(|pool| summarize(programs, *pool, fold_imports)).collect();
+    pools.sort_by_key(|summary| {
+        let in_mmap = matches!(summary.pool.kind, PoolKind::Mmap | PoolKind::Python);
+        (summary.pool.device, in_mmap, summary.pool.kind)
+    });
+
+    let mut outer: Option<(Pool, u64)> = None;
+
+    let [heap_bytes, python_bytes] = [Pool::HEAP, Pool::PYTHON].map(|pool| {
+        pools.iter().find(|summary| summary.pool == pool).map_or(0, |summary| summary.peak_bytes)
+    });
+    for summary in &mut pools {
+        let (pool, bytes) = (summary.pool, summary.peak_bytes);
+        summary.inside = outer
+            .filter(|(outer, most)| {
+                (outer.inner() == Some(pool) || (*outer, pool) == (Pool::MMAP, Pool::PYTHON))
+                    && *most >= bytes
+            })
+            .map(|(outer, _)| outer);
+        let own_bytes = (summary.peak.total - summary.peak.imports).bytes;
+        summary.is_primary = match pool.kind {
+            PoolKind::Heap
+            | PoolKind::CpuTensors
+            | PoolKind::CudaTensors
+            | PoolKind::MappedTensors => true,
+            PoolKind::Pinned => bytes > heap_bytes / 10,
+            PoolKind::Python => own_bytes > (heap_bytes / 10).max(4 << 20),
+            PoolKind::Mmap => own_bytes.saturating_sub(python_bytes) > heap_bytes,
+            // Which line happened to make torch take a segment says little.
+            PoolKind::CudaReserved => !pool.inner().is_some_and(|inner| present.contains(&inner)),
+            PoolKind::Unknown => false,
+        };
+        outer = Some((pool, bytes));
+    }
+    pools
+}
+
+fn summarize(programs: &[Sites<'_>], pool: Pool, fold_imports: bool) -> Option<PoolSummary> {
+    let states =
+        || programs.iter().filter_map(|sites| Some((sites, sites.program.pools.get(&pool)?)));
+    let (peaked, peak) = states().max_by_key(|(_, state)| state.peak_bytes)?;
+    let last = programs.last()?;
+    let peak_tensors =
+        pool.kind.holds_tensors().then(|| Alive::of(peaked, pool, When::Peak).ok()).flatten();
+    let step_by_history = peaked.program.steps().and_then(|(signal, steps)| {
+        Some(peak.ticks_before_peak(signal)? + 1).filter(|step| *step <= steps)
+    });
+    Some(PoolSummary {
+        pool,
+        estimated: programs.iter().any(|sites| is_estimated(sites.program, pool)),
+        is_sampled: peaked.program.is_sampled(pool),
+        inside: None,
+        is_primary: false,
+        allocated: states().map(|(_, state)| state.allocated).sum(),
+        peak_bytes: peak.peak_bytes,
+        peak_ns: peak.peak_ns,
+        peak_step: peak_tensors.as_ref().map_or(step_by_history, |alive| alive.step),
+        peak_tensors,
+        peak: Contents::of(peaked, &peak.peak(), fold_imports),
+        live: Contents::of(last, &last.program.live(pool), fold_imports),
+        timeline: programs.iter().flat_map(|sites| timeline(sites.program, pool)).collect(),
+    })
+}
+
+pub(crate) fn timeline(program: &Program, pool: Pool) -> impl Iterator<Item = Span> {
+    let at = program.identity.started_ns;
+    let empty =
+        Span { start_ns: at, end_ns: at, low_bytes: 0, high_bytes: 0, end_bytes: 0, steps: 0 };
+    let spans =
+        program.history.points().iter().scan((0, 0u64), move |(live_bytes, steps), point| {
+            let signal = program.ticks.best().filter(|_| !point.teardown);
+            *steps = steps.saturating_add(signal.map_or(0, |signal| point.ticks(signal)));
+            let (low_bytes, high_bytes) =
+                match point.pools.iter().find(|change| change.pool == pool) {
+                    Some(change) => {
+                        *live_bytes = change.live.bytes;
+                        (change.low_bytes, change.high_bytes)
+                    }
+                    None => (*live_bytes, *live_bytes),
+                };
+            Some(Span {
+                start_ns: point.start_ns,
+                end_ns: point.end_ns,
+                low_bytes,
+                high_bytes,
+                end_bytes: *live_bytes,
+                steps: *steps,
+            })
+        });
+    std::iter::once(empty).chain(spans)
+}

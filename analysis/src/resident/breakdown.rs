@@ -1,0 +1,117 @@
+//! What is resident memory made of? And does a part of it grow that no pool explains?
+
+use memshim_trace::coverage::BlindSpot;
+use memshim_trace::model::Program;
+use memshim_trace::pool::Pool;
+use memshim_trace::resident::{Heap, Sample};
+
+use crate::accuracy::signed;
+use crate::growth::steady;
+use crate::programs::live_bytes_at;
+
+/// Less than this of unexplained growth may be stacks, or libraries that warm up.
+const MIN_UNEXPLAINED_BYTES: u64 = 32 << 20;
+
+/// Resident memory at one sample. The parts add up to `rss_bytes`.
+#[derive(Clone, Copy)]
+pub struct RssBreakdown {
+    pub at_ns: u64,
+    pub rss_bytes: u64,
+    /// Libraries, mapped files and shared memory. Where the kernel does not say, they are unexplained.
+    pub file_bytes: Option<u64>,
+    /// With the allocator's overhead, if it said. For a fork child, also what it inherited.
+    pub heap_bytes: u64,
+    /// The part of glibc's free memory that can still be resident.
+    pub heap_free_bytes: Option<u64>,
+    pub python_bytes: u64,
+    /// The shim's own tables and ring. A trace of format 1 does not have the figure.
+    pub memshim_bytes: Option<u64>,
+    /// Other mappings and stacks. Below zero where memory was allocated and never touched.
+    pub unexplained_bytes: i64,
+}
+
+/// The samples from before the teardown, or all if there are none.
+fn samples(program: &Program) -> &[Sample] {
+    let end_ns = program.script_end_ns.unwrap_or(u64::MAX);
+    match program.samples.partition_point(|sample| sample.at_ns <= end_ns) {
+        0 => &program.samples,
+        count => &program.samples[..count],
+    }
+}
+
+/// At the highest sample.
+pub fn of(program: &Program) -> Option<RssBreakdown> {
+    samples(program)
+        .iter()
+        .rev()
+        .max_by_key(|sample| sample.rss_bytes)
+        .map(|sample| at(program, sample))
+}
+
+/// glibc's own figures for the moment `at_ns`. They are read only now and then, so the nearest
+/// reading is moved by what the recorded heap has done since.
+fn heap_at(program: &Program, at_ns: u64) -> Option<Heap> {
+    let (read_ns, heap) =
+        program.heaps.iter().min_by_key(|(read_ns, _)| read_ns.abs_diff(at_ns))?;
+    let [then, now] = [*read_ns, at_ns].map(|ns| signed(live_bytes_at(program, Pool::HEAP, ns)));
+    Some(Heap {
+        used_bytes: heap.used_bytes.saturating_add_signed(now - then),
+        free_bytes: heap.free_bytes.saturating_add_signed(then - now),
+    })
+}
+
+fn at(program: &Program, sample: &Sample) -> RssBreakdown {
+    let [requested_bytes, python_bytes] =
+        [Pool::HEAP, Pool::PYTHON].map(|pool| live_bytes_at(program, pool, sample.at_ns));
+    let heap = heap_at(program, sample.at_ns);
+    let heap_bytes = heap.map_or(requested_bytes, |heap| heap.used_bytes);
+    let has_detail = !program.blind_spots.contains(&BlindSpot::NoResidentDetail);
+    let file_bytes = has_detail.then(|| sample.rss_bytes.saturating_sub(sample.anonymous_bytes));
+
+    let overhead = sample.overhead.unwrap_or_default();
+    let ring_bytes = overhead.ring_bytes.min(file_bytes.unwrap_or(u64::MAX));
+    let file_bytes = file_bytes.map(|bytes| bytes - ring_bytes);
+    let memshim_bytes = overhead.table_bytes.saturating_add(ring_bytes);
+    let in_use = [file_bytes.unwrap_or(0), memshim_bytes, heap_bytes, python_bytes];
+    let in_use = in_use.into_iter().fold(0, u64::saturating_add);
+    // glibc also counts free memory whose pages it has given back, or that was never touched.
+    let heap_free_bytes =
+        heap.map(|heap| heap.free_bytes.min(sample.rss_bytes.saturating_sub(in_use)));
+    RssBreakdown {
+        at_ns: sample.at_ns,
+        rss_bytes: sample.rss_bytes,
+        file_bytes,
+        heap_bytes,
+        heap_free_bytes,
+        python_bytes,
+        memshim_bytes: sample.overhead.map(|_| memshim_bytes),
+        unexplained_bytes: signed(sample.rss_bytes)
+            - signed(in_use.saturating_add(heap_free_bytes.unwrap_or(0))),
+    }
+}
+
+/// By how much resident memory has grown steadily outside all pools, if by much. A leak in an
+/// allocator that takes one large mapping and cuts it up by itself shows only here.
+pub fn unexplained_growth(program: &Program) -> Option<u64> {
+    // A fork child grows by copying its parent's pages, which is a finding of its own.
+    if program.identity.is_fork {
+        return None;
+    }
+    let samples = samples(program);
+    let chosen = samples.iter().step_by(samples.len().div_ceil(256).max(1));
+    let (seconds, bytes): (Vec<_>, Vec<_>) = chosen
+        .map(|sample| {
+            (sample.at_ns as f64 / 1e9, at(program, sample).unexplained_bytes.max(0) as u64)
+        })
+        .unzip();
+    let growth = steady::growth(&seconds, &bytes, true)?;
+    let kept = steady::kept(&bytes[..=growth.end]);
+    // New mappings explain their share. Python's arenas are among them, and have their own row.
+    let [mapped_before, mapped_after] = [growth.from, growth.to].map(|index| {
+        let bytes = |pool| live_bytes_at(program, pool, (seconds[index] * 1e9) as u64);
+        bytes(Pool::MMAP).saturating_sub(bytes(Pool::PYTHON))
+    });
+    let gained = kept[growth.to] - kept[growth.from];
+    let unexplained = gained.saturating_sub(mapped_after.saturating_sub(mapped_before));
+    (unexplained >= MIN_UNEXPLAINED_BYTES).then_some(unexplained)
+}

@@ -1,0 +1,107 @@
+//! Which fork children grow by copying their parent's pages, and whose pages are those?
+
+use memshim_trace::context::ContextId;
+use memshim_trace::model::{Program, Trace};
+use memshim_trace::pool::{Amount, Pool};
+
+use crate::programs::end_ns;
+use crate::sites::{Contents, Place, Sites, Symbols};
+
+/// A line's pages count if a child has copied so much of them, or if it and the siblings that live
+/// beside it come to the second figure.
+const MIN_BYTES: u64 = 8 << 20;
+const MIN_TOGETHER_BYTES: u64 = 24 << 20;
+
+/// Every child dirties some of what the imports made, and so those must come to far more.
+const MIN_IMPORTED_BYTES: u64 = 48 << 20;
+
+#[derive(Clone)]
+pub struct Copies {
+    pub pid: u32,
+    pub parent: u32,
+    /// Its private, written pages, less the most that it allocated itself.
+    pub bytes: u64,
+    /// `None` if it ended before its pages could be compared with its parent's blocks.
+    pub source: Option<Source>,
+}
+
+#[derive(Clone)]
+pub enum Source {
+    /// The parent's line that made most of them, and about how much when they were last compared.
+    Line(Box<Place>, u64),
+    Imports,
+}
+
+/// A page also becomes private when the parent writes to it. The parent's training does that to
+/// its tensors and to its free heap, once, so only the other blocks are evidence.
+fn source(parent: &Sites<'_>, child: &Program, siblings: u64) -> Option<Source> {
+    let rows = child.copied.iter().flat_map(|copied| &copied.rows);
+    let rows = rows.filter(|(context, _)| {
+        !parent.origin(*context).backing && !parent.origin(*context).in_model
+    });
+    let rows: Vec<(ContextId, Amount)> =
+        rows.map(|(context, bytes)| (*context, Amount::block(*bytes))).collect();
+    let contents = Contents::of(parent, &rows, true);
+    let largest = contents.rows.into_iter().find(|row| row.place.site.is_some());
+    let line = largest
+        .filter(|row| row.amount.bytes >= MIN_BYTES.min(MIN_TOGETHER_BYTES / siblings.max(1)));
+    let line = line.map(|row| Source::Line(Box::new(row.place), row.amount.bytes));
+    line.or((contents.imports.bytes >= MIN_IMPORTED_BYTES).then_some(Source::Imports))
+}
+
+fn unallocated_bytes(child: &Program) -> Option<u64> {
+    let dirty = child
+        .samples
+        .iter()
+        .filter_map(|sample| sample.shares)
+        .map(|shares| shares.dirty_bytes)
+        .max()?;
+    let own = [Pool::HEAP, Pool::PYTHON, Pool::host(memshim_trace::pool::PoolKind::MappedTensors)];
+    Some(
+        own.iter()
+            .filter_map(|pool| child.pools.get(pool))
+            .fold(dirty, |rest, pool| rest.saturating_sub(pool.peak_bytes)),
+    )
+}
+
+pub fn of(trace: &Trace, symbols: &Symbols) -> Vec<Copies> {
+    let mut all = Vec::new();
+    for (id, parent) in trace.programs.iter().enumerate() {
+        let is_compared =
+            |child: &Program| child.copied.as_ref().map(|copied| copied.parent.0 as usize == id);
+        if !trace.programs.iter().any(|child| is_compared(child) == Some(true)) {
+            continue;
+        }
+        let sites = Sites::of(parent, symbols);
+        let is_child = |child: &&Program| {
+            is_compared(child).unwrap_or(
+                child.identity.is_fork && child.identity.parent_pid == parent.identity.pid,
+            )
+        };
+        let judge = |child: &Program| {
+            let middle_ns = child.identity.started_ns.midpoint(end_ns(child));
+            let lives_beside =
+                |other: &&Program| (other.identity.started_ns..=end_ns(other)).contains(&middle_ns);
+            let siblings =
+                || trace.programs.iter().filter(is_child).filter(lives_beside).count() as u64;
+            let source = is_compared(child).and_then(|_| source(&sites, child, siblings()));
+            Some(Copies {
+                pid: child.identity.pid,
+                parent: parent.identity.pid,
+                bytes: unallocated_bytes(child)?,
+                source,
+            })
+        };
+        let mut children: Vec<_> =
+            trace.programs.iter().filter(is_child).filter_map(judge).collect();
+        children.retain(|child| child.bytes >= MIN_BYTES);
+        // One that was not compared in time is like its siblings, if it has copied as much.
+        let least =
+            children.iter().filter(|child| child.source.is_some()).map(|child| child.bytes).min();
+        children.retain(|child| {
+            child.source.is_some() || least.is_some_and(|least| child.bytes >= least / 10 * 9)
+        });
+        all.extend(children);
+    }
+    all
+}

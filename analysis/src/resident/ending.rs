@@ -1,0 +1,41 @@
+//! How did a process end?
+
+use memshim_trace::model::{Program, Trace};
+use memshim_trace::record::ExitKind;
+use rustix::process::Signal;
+
+use super::kill::Kill;
+
+pub const SIGINT: u8 = Signal::INT.as_raw() as u8;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Ending {
+    Exited(u8),
+    /// By SIGINT, which is what Ctrl-C sends.
+    Interrupted,
+    /// With the signal, if anyone saw the process's status.
+    Killed(Option<u8>),
+    /// It is gone, and nothing says whether it exited or was killed.
+    Unknown,
+}
+
+impl Ending {
+    /// `None` while the program runs, or if the trace stops before its end.
+    pub fn of(trace: &Trace, program: &Program) -> Option<Self> {
+        let ending = program.ending?;
+        Some(match ending.how {
+            ExitKind::Exit(code) => Self::Exited(code),
+            ExitKind::Signal(SIGINT) => Self::Interrupted,
+            ExitKind::Signal(signal) => Self::Killed(Some(signal)),
+            ExitKind::Exec => return None,
+            // Only a SIGKILL to the whole job ends the recorder too. It also dies with a pid 1.
+            ExitKind::Vanished if ending.at_ns.is_none() && program.identity.pid != 1 => {
+                Self::Killed(None)
+            }
+            ExitKind::Vanished if Kill::examine(trace, program, None).is_likely_for_memory() => {
+                Self::Killed(None)
+            }
+            ExitKind::Vanished => Self::Unknown,
+        })
+    }
+}

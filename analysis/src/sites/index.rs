@@ -1,0 +1,185 @@
+//! Which line does a context belong to?
+//!
+//! A context's *site* is its innermost frame in the user's own code, or its innermost frame of
+//! all if it has none there. Without Python, it is the native frame that called the C library.
+
+use std::collections::HashMap;
+
+use memshim_trace::context::{ContextId, Label, NameId};
+use memshim_trace::model::Program;
+use memshim_trace::origin::{is_import_machinery, is_user_file};
+
+use super::work::{self, Work};
+use super::{Frame, Place, Symbols};
+use crate::programs::text_of;
+
+const ALLOCATORS: [&str; 5] =
+    ["/libc.so", "/libstdc++.so", "/libc++.so", "/ld-linux", "/libgcc_s.so"];
+const INSTALL_FOLDERS: [&str; 6] = ["bin", "sbin", "lib", "lib64", "libexec", "site-packages"];
+const MODEL_CODE: [&str; 3] = ["/torch/nn/modules/", "/torch/autograd/", "/torch/optim/"];
+
+/// A file and a line, or a library and an address. `None` where there is no frame.
+pub type SiteKey = Option<(NameId, u32)>;
+
+/// What a context's path from the root amounts to.
+#[derive(Clone, Copy, Default)]
+pub struct Origin {
+    frame: Option<Label>,
+    pub is_users: bool,
+    /// Only a sample of such blocks has these native frames, so they count under no site.
+    pub is_sampled: bool,
+    /// The file of the outermost frame.
+    script: Option<NameId>,
+    /// An import is running below the site.
+    pub importing: bool,
+    /// The blocks' bytes are in another pool too.
+    pub backing: bool,
+    /// torch is building, moving, running or differentiating a model, or stepping an optimizer.
+    pub in_model: bool,
+}
+
+impl Origin {
+    pub fn key(&self) -> SiteKey {
+        match self.frame.filter(|_| !self.is_sampled)? {
+            Label::Frame { function, line } => Some((function.file, line)),
+            Label::Native { library, offset, .. } => Some((library, offset)),
+            _ => None,
+        }
+    }
+}
+
+pub struct Sites<'a> {
+    pub program: &'a Program,
+    /// By context.
+    origins: Vec<Origin>,
+    work: Vec<Work>,
+    module_names: HashMap<ContextId, String>,
+    symbols: &'a Symbols,
+}
+
+impl<'a> Sites<'a> {
+    pub fn of(program: &'a Program, symbols: &'a Symbols) -> Self {
+        let users: Vec<_> = program.names().iter().map(|name| is_user_file(name)).collect();
+        let has = |name: &[u8], part: &str| {
+            name.windows(part.len()).any(|window| window == part.as_bytes())
+        };
+        let is_model_code = |name: &Vec<u8>| MODEL_CODE.iter().any(|folder| has(name, folder));
+        let model_code: Vec<_> = program.names().iter().map(is_model_code).collect();
+        let mut origins = Vec::with_capacity(program.contexts().len() + 1);
+        origins.push(Origin::default());
+        for context in program.contexts() {
+            let mut origin = origins[context.parent.0 as usize];
+            match context.label {
+                Label::Frame { function, .. } => {
+                    let file = program.name(function.file);
+                    let is_script = *origin.script.get_or_insert(function.file) == function.file;
+                    // `python -c` runs the user's code under a name that generated code has too.
+                    let is_users = users.get(function.file.0 as usize) == Some(&true)
+                        || (is_script && matches!(file, b"<string>" | b"<stdin>"));
+                    if is_users || !origin.is_users {
+                        (origin.frame, origin.is_users) = (Some(context.label), is_users);
+                    }
+                    origin.in_model |= model_code.get(function.file.0 as usize) == Some(&true);
+                    origin.importing = !is_users && (origin.importing || is_import_machinery(file));
+                }
+                label if label.is_backing() => origin.backing = true,
+                Label::Sampled => origin.is_sampled = true,
+                Label::Native { library, .. } if origin.script.is_none() => {
+                    let is_users = !ALLOCATORS.iter().any(|name| has(program.name(library), name));
+                    if is_users || !origin.is_users {
+                        (origin.frame, origin.is_users) = (Some(context.label), is_users);
+                    }
+                }
+                _ => {}
+            }
+            origins.push(origin);
+        }
+        Self {
+            program,
+            origins,
+            work: work::of(program),
+            module_names: work::module_names(program),
+            symbols,
+        }
+    }
+
+    /// Whether the program ran any code of the user's own: a Python file outside the libraries, or a
+    /// program or library that lies in none of the folders into which software is installed.
+    pub fn ran_users_code(&self) -> bool {
+        let is_installed = |library: NameId| {
+            let mut folders = self.program.name(library).split(|&byte| byte == b'/').rev().skip(1);
+            folders.any(|folder| INSTALL_FOLDERS.iter().any(|name| folder == name.as_bytes()))
+        };
+        self.origins.iter().any(|origin| match origin.frame {
+            Some(Label::Native { library, .. }) => !is_installed(library),
+            _ => origin.is_users,
+        })
+    }
+
+    pub fn origin(&self, context: ContextId) -> &Origin {
+        &self.origins[context.0 as usize]
+    }
+
+    pub fn work(&self, context: ContextId) -> &Work {
+        &self.work[context.0 as usize]
+    }
+
+    pub fn module_name(&self, part: ContextId) -> Option<String> {
+        self.module_names.get(&part).cloned()
+    }
+
+    /// Of a context that is an operator, a node of the backward pass or a mark.
+    pub fn name_of(&self, context: ContextId) -> Option<String> {
+        let (Label::Operator(name) | Label::Backward(name) | Label::Mark(name)) =
+            self.program.context(context)?.label
+        else {
+            return None;
+        };
+        let name = self.program.name(name);
+        Some(text_of(name.strip_prefix(b"autograd::engine::evaluate_function: ").unwrap_or(name)))
+    }
+
+    pub fn place(&self, context: ContextId) -> Place {
+        if self.origin(context).is_sampled {
+            Place::default()
+        } else {
+            self.place_of_sample(context)
+        }
+    }
+
+    pub fn place_of_sample(&self, context: ContextId) -> Place {
+        let (origin, work, labels) =
+            (self.origin(context), self.work(context), || self.program.labels(context));
+        let mut stack: Vec<_> = labels().filter_map(|label| self.frame(label)).collect();
+        stack.reverse();
+        Place {
+            site: origin.frame.and_then(|label| self.frame(label)),
+            stack,
+            outer_frames_left_out: labels().any(|label| label == Label::FramesLeftOut),
+            is_sampled: origin.is_sampled,
+            operator: work.operator.and_then(|operator| self.name_of(operator)),
+            module: work.module.and_then(|part| self.module_name(part)),
+            phase: work.phase,
+        }
+    }
+
+    fn frame(&self, label: Label) -> Option<Frame> {
+        let name = |id| self.program.name(id);
+        match label {
+            Label::Frame { function, line } => Some(Frame {
+                file: text_of(name(function.file)),
+                line,
+                function: text_of(name(function.name)),
+                qualified_name: text_of(name(function.qualified_name)),
+                source: self.program.source(function.file, line).map(str::to_owned),
+                is_users: is_user_file(name(function.file))
+                    || matches!(name(function.file), b"<string>" | b"<stdin>"),
+                native: None,
+            }),
+            Label::Native { library, build_id, offset } => {
+                Some(self.symbols.frame(name(library), name(build_id), offset))
+            }
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! What kind of work does a context stand for: which phase, module and operator?
+
+use std::collections::HashMap;
+
+use memshim_trace::context::{ContextId, Function, Label};
+use memshim_trace::model::Program;
+
+use crate::programs::text_of;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Phase {
+    Data,
+    Forward,
+    Backward,
+    Optimizer,
+}
+
+impl Phase {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Data => "data",
+            Self::Forward => "forward",
+            Self::Backward => "backward",
+            Self::Optimizer => "optimizer",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Work {
+    pub phase: Option<Phase>,
+    /// The context that is the module's `Part`.
+    pub module: Option<ContextId>,
+    /// The context of the operator, or of the node of the backward pass.
+    pub operator: Option<ContextId>,
+    /// The backward pass is running a checkpointed part of the forward pass again.
+    pub is_recomputed: bool,
+    /// An optimizer itself is at work, and not a gradient scaler around it.
+    pub is_optimizers: bool,
+    in_closure: bool,
+}
+
+/// What runs below a context.
+#[derive(Clone, Copy, Default)]
+struct Below {
+    module: bool,
+    backward: bool,
+    optimizer: bool,
+    /// It is an operator, and a node that it made has run.
+    own_node: bool,
+}
+
+/// The parts of torch that tell the phase.
+#[derive(Clone, Copy, PartialEq)]
+enum Code {
+    Data,
+    Autograd,
+    Checkpoint,
+    Compiled,
+    Optimizer,
+    Scaler,
+}
+
+const CODE: [(&str, Code); 8] = [
+    ("torch/utils/data/", Code::Data),
+    ("torch/autograd/__init__.py", Code::Autograd),
+    ("torch/autograd/graph.py", Code::Autograd),
+    ("torch/utils/checkpoint.py", Code::Checkpoint),
+    ("torch/_functorch/_aot_autograd/", Code::Compiled),
+    ("torch/_functorch/aot_autograd.py", Code::Compiled),
+    ("torch/optim/", Code::Optimizer),
+    ("amp/grad_scaler.py", Code::Scaler),
+];
+
+/// By context. The innermost evidence decides, since Lightning runs everything inside an
+/// optimizer's step. Only loading data stays what it is, whatever it calls.
+pub fn of(program: &Program) -> Vec<Work> {
+    let code_in = |name: &Vec<u8>| {
+        let name = String::from_utf8_lossy(name);
+        CODE.iter().find(|(part, _)| name.contains(part)).map(|(_, code)| *code)
+    };
+    let codes: Vec<_> = program.names().iter().map(code_in).collect();
+    let contexts = program.contexts();
+
+    let code_of = |function: Function| codes.get(function.file.0 as usize).copied().flatten();
+    let enters_autograd = |label: Label| match label {
+        Label::Frame { function, .. } => {
+            code_of(function) == Some(Code::Autograd)
+                && matches!(
+                    program.name(function.name),
+                    b"backward" | b"grad" | b"_engine_run_backward"
+                )
+        }
+        _ => false,
+    };
+
+    // Children come after their parents, so one pass backwards tells what lies below each context.
+    let mut below = vec![Below::default(); contexts.len() + 1];
+    for (index, context) in contexts.iter().enumerate().rev() {
+        let (own, parent) = (below[index + 1], &mut below[context.parent.0 as usize]);
+        parent.module |= own.module || matches!(context.label, Label::Module(_));
+        parent.backward |= own.backward || enters_autograd(context.label);
+        let code = if let Label::Frame { function, .. } = context.label {
+            code_of(function)
+        } else {
+            None
+        };
+        parent.optimizer |= own.optimizer || code == Some(Code::Optimizer);
+        parent.own_node |= matches!(context.label, Label::Backward(_));
+    }
+
+    let mut all = vec![Work::default()];
+    for (id, context) in (1..).zip(contexts) {
+        let mut work = all[context.parent.0 as usize];
+        let (before, in_backward) = (work.phase, work.phase == Some(Phase::Backward));
+        match context.label {
+            Label::Frame { function, .. } => {
+                let caller = below[context.parent.0 as usize];
+                // The function that a closure calls for its loss, such as `training_step`.
+                if work.in_closure && before.is_none() && caller.module && !caller.backward {
+                    work.phase = Some(Phase::Forward);
+                }
+                match code_of(function) {
+                    Some(Code::Data) => work.phase = Some(Phase::Data),
+                    _ if enters_autograd(context.label) => {
+                        (work.phase, work.is_recomputed) = (Some(Phase::Backward), false);
+                    }
+                    Some(Code::Checkpoint) => work.is_recomputed = in_backward,
+                    Some(Code::Compiled) => work.phase = before.or(Some(Phase::Forward)),
+                    Some(code @ (Code::Optimizer | Code::Scaler)) => {
+                        work.phase = Some(Phase::Optimizer);
+                        work.is_optimizers = code == Code::Optimizer;
+                    }
+                    _ => {}
+                }
+                // This line of a step calls the closure.
+                if work.phase == Some(Phase::Optimizer)
+                    && program.name(function.name) == b"step"
+                    && below[id as usize].backward
+                {
+                    (work.phase, work.in_closure) = (None, true);
+                }
+            }
+            Label::Module(part) => {
+                (work.module, work.phase) = (Some(part), before.or(Some(Phase::Forward)))
+            }
+            Label::Operator(name) => {
+                work.operator = Some(ContextId(id));
+                // It begins before its own frame does, so the frames beside it say what it is.
+                if before.is_none() && program.name(name).starts_with(b"Torch-Compiled Region") {
+                    let beside = below[context.parent.0 as usize];
+                    let phase = if beside.optimizer { Phase::Optimizer } else { Phase::Forward };
+                    work.phase = Some(phase).filter(|_| !beside.backward);
+                }
+                if below[id as usize].own_node && !in_backward {
+                    work.phase = Some(Phase::Forward);
+                }
+            }
+            Label::Backward(_) => {
+                work = Work {
+                    phase: Some(Phase::Backward),
+                    operator: Some(ContextId(id)),
+                    is_recomputed: false,
+                    ..work
+                };
+            }
+            _ => {}
+        }
+        if before == Some(Phase::Data) {
+            work.phase = before;
+        }
+        all.push(work);
+    }
+    all
+}
+
+/// The path of each module, such as `layer1.0.conv1`. The model with the most parameters is `""`.
+/// The paths in any other begin with its class.
+pub fn module_names(program: &Program) -> HashMap<ContextId, String> {
+    let is_whole = |part: &ContextId| {
+        program.context(*part).is_some_and(|part| part.parent == ContextId::ROOT)
+    };
+    let models = program.modules.iter().rev().filter(|(part, _)| is_whole(part));
+    let main = models
+        .max_by_key(|(_, module)| module.size.map(|size| size.parameters))
+        .map(|(part, _)| *part);
+    let mut names = HashMap::<_, String>::new();
+    for (id, context) in (1..).map(ContextId).zip(program.contexts()) {
+        let Label::ModulePath { name, class } = context.label else { continue };
+        let [name, class] = [name, class].map(|id| text_of(program.name(id)));
+        let path = match names.get(&context.parent) {
+            Some(outer) if outer.is_empty() => name,
+            Some(outer) => format!("{outer}.{name}"),
+            None if Some(id) == main => String::new(),
+            None if name == "1" => class,
+            None => format!("{class}#{name}"),
+        };
+        names.insert(id, path);
+    }
+    names
+}

@@ -1,0 +1,225 @@
+//! Which tensors were alive at one moment?
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use memshim_trace::pool::{Amount, Pool};
+use memshim_trace::shape::Shape;
+use memshim_trace::steps::StepSource;
+
+use super::Role;
+use super::lives::{self, TensorLife};
+use super::replay::{Callee, Clock, OpenCalls, Replay, ReplayEvent};
+use crate::accuracy::is_estimated;
+use crate::sites::{Place, Sites};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum When {
+    Peak,
+    End,
+    /// At the end of that step, and after that operator. Both count from 1.
+    Step(u64),
+    Operator(u64),
+    Nanoseconds(u64),
+}
+
+pub enum OutOfRange {
+    /// The tensor log has only so many steps, or operators.
+    Beyond(u64),
+    /// The size limit has dropped that part.
+    Thinned,
+}
+
+pub struct Alive {
+    pub pool: Pool,
+    pub estimated: bool,
+    /// What was asked for, with a time moved back to the nearest that is known.
+    pub when: When,
+    pub step: Option<u64>,
+    /// At a peak: the index of the latest operator, and what made the last tensor.
+    pub cause: Option<(u64, Arc<Place>)>,
+    pub total: Amount,
+    /// In the order of [`Role::ALL`].
+    pub roles: [Amount; Role::ALL.len()],
+    /// Largest first.
+    pub tensors: Vec<Storage>,
+}
+
+/// One block of memory, however many views it has.
+pub struct Storage {
+    pub bytes: u64,
+    pub shape: Option<Shape>,
+    /// It has no shape, and lived within one operator: raw bytes that a kernel worked in.
+    pub is_workspace: bool,
+    pub role: Option<Role>,
+    pub place: Arc<Place>,
+    /// The one that owns a parameter or buffer, or else the one that made the tensor.
+    pub module: Option<String>,
+    pub step: Option<u64>,
+    pub mark: Option<String>,
+}
+
+/// Storages that are alike but for their module and step.
+pub struct Group<'a> {
+    pub first: &'a Storage,
+    pub amount: Amount,
+    pub has_several_modules: bool,
+}
+
+/// The step, counted from 1, that is in progress.
+pub(super) fn step_at(sites: &Sites<'_>, clock: Clock) -> Option<u64> {
+    let (_, steps) = sites.program.steps()?;
+    // A job that was cut short may have ended in the middle of one.
+    Some(clock.steps + 1).filter(|step| *step <= steps || sites.program.script_end_ns.is_none())
+}
+
+pub(super) fn peak_of(sites: &Sites<'_>, pool: Pool) -> Option<Clock> {
+    let state = sites.program.pools.get(&pool)?;
+    let (bytes, mut highest) = (state.peak_bytes, (0, None));
+    sites.program.tensor_log.moment_before(state.peak_ns.saturating_sub(1))?;
+    // Where a release was missed, the tensor log never gets as high as the pool's own books.
+    Replay::towards(sites, |keyframe| keyframe.at_ns < state.peak_ns).until(|replay, event| {
+        if matches!(event, ReplayEvent::Made(_)) && replay.level(pool).bytes > highest.0 {
+            highest = (replay.level(pool).bytes, Some(replay.clock));
+        }
+        highest.0 >= bytes
+    });
+    highest.1
+}
+
+fn find(sites: &Sites<'_>, pool: Pool, when: When) -> Result<(When, Clock), OutOfRange> {
+    let (source, steps) = sites.program.steps().unwrap_or((StepSource::Optimizer, 0));
+    let clock = match when {
+        When::Peak if sites.program.tensor_log.made == 0 && !sites.program.is_reduced => {
+            Clock::default()
+        }
+        _ if sites.program.is_reduced => return Err(OutOfRange::Thinned),
+        When::Peak => peak_of(sites, pool).ok_or(OutOfRange::Thinned)?,
+        When::Step(step) if !(1..=steps).contains(&step) => return Err(OutOfRange::Beyond(steps)),
+        When::Step(step) if step <= sites.program.ticks.ticks(source) => {
+            let mut replay = Replay::towards_step(sites, step);
+            let found = replay.until(|replay, _| replay.clock.steps == step);
+            found.or((!replay.is_at_gap()).then_some(replay.clock)).ok_or(OutOfRange::Thinned)?
+        }
+        When::End | When::Step(_) => {
+            let mut replay = Replay::towards(sites, |_| true);
+            replay
+                .until(|_, event| matches!(event, ReplayEvent::ScriptEnds))
+                .unwrap_or(replay.clock)
+        }
+        When::Operator(index) => {
+            let mut replay = Replay::towards(sites, |keyframe| keyframe.operators < index);
+            let mut open = OpenCalls::new();
+            replay.until(|replay, event| match *event {
+                ReplayEvent::Call(Callee::Operator | Callee::Node, context) => {
+                    open.begin(context, replay.clock.operators);
+                    false
+                }
+                ReplayEvent::Return(_, context) => open.end(context) == Some(index),
+                _ => false,
+            });
+            let mut after = replay.clock;
+            while matches!(replay.next(), Some(ReplayEvent::Freed(tensor, _)) if replay.is_argument(&tensor))
+            {
+                after = replay.clock;
+            }
+            let beyond = OutOfRange::Beyond(replay.clock.operators);
+            Some(after)
+                .filter(|clock| (1..=clock.operators).contains(&index))
+                .ok_or(if replay.is_at_gap() { OutOfRange::Thinned } else { beyond })?
+        }
+        When::Nanoseconds(ns) => {
+            let (ns, position) =
+                sites.program.tensor_log.moment_before(ns).ok_or(OutOfRange::Thinned)?;
+            let mut replay = Replay::towards(sites, |keyframe| keyframe.position <= position);
+            while replay.clock.position < position && replay.next().is_some() {}
+            return Ok((When::Nanoseconds(ns), replay.clock));
+        }
+    };
+    Ok((when, clock))
+}
+
+impl Alive {
+    pub fn of(sites: &Sites<'_>, pool: Pool, when: When) -> Result<Self, OutOfRange> {
+        let (when, clock) = find(sites, pool, when)?;
+        let mut lives = lives::during(sites, clock.position..clock.position + 1);
+        lives.retain(|life| life.tensor.descriptor.pool == pool);
+
+        let (mut places, mut roles) = (HashMap::new(), [Amount::ZERO; _]);
+        let mut tensors: Vec<_> =
+            lives.iter().map(|life| Storage::of(sites, life, &mut places)).collect();
+        for tensor in &tensors {
+            roles[Role::index(tensor.role)] += Amount::block(tensor.bytes);
+        }
+        let cause = tensors
+            .last()
+            .filter(|_| when == When::Peak)
+            .map(|last| (clock.operators, last.place.clone()));
+        tensors.sort_by_key(|tensor| Reverse(tensor.bytes));
+        let step = match when {
+            When::Step(step) => Some(step),
+            When::End => None,
+            _ => step_at(sites, clock),
+        };
+        let (estimated, total) = (is_estimated(sites.program, pool), roles.into_iter().sum());
+        Ok(Self { pool, estimated, when, step, cause, total, roles, tensors })
+    }
+
+    /// Largest first.
+    pub fn groups(&self) -> Vec<Group<'_>> {
+        let (mut groups, mut places) = (Vec::<Group<'_>>::new(), HashMap::new());
+        for tensor in &self.tensors {
+            let key = (
+                tensor.bytes,
+                tensor.shape,
+                tensor.role,
+                tensor.place.line(),
+                &tensor.place.operator,
+            );
+            let place = *places.entry(key).or_insert_with(|| {
+                groups.push(Group {
+                    first: tensor,
+                    amount: Amount::ZERO,
+                    has_several_modules: false,
+                });
+                groups.len() - 1
+            });
+            let group = &mut groups[place];
+            group.amount += Amount::block(tensor.bytes);
+            group.has_several_modules |= group.first.module != tensor.module;
+        }
+        groups.sort_by_key(|group| Reverse(group.amount.bytes));
+        groups
+    }
+}
+
+impl Storage {
+    pub(super) fn of(
+        sites: &Sites<'_>,
+        life: &TensorLife<'_>,
+        places: &mut HashMap<u32, Arc<Place>>,
+    ) -> Self {
+        let (descriptor, weight) =
+            (life.tensor.descriptor, sites.program.tensor_log.weights.get(&life.tensor.number));
+        let place = places
+            .entry(descriptor.context.0)
+            .or_insert_with(|| Arc::new(sites.place(descriptor.context)))
+            .clone();
+        Self {
+            bytes: descriptor.size,
+            shape: descriptor.shape.or(weight.and_then(|weight| weight.shape)),
+            is_workspace: descriptor.shape.is_none()
+                && sites
+                    .work(descriptor.context)
+                    .operator
+                    .is_some_and(|maker| life.freed_by == maker)
+                && life.died.is_some_and(|died| died.operators == life.tensor.born.operators),
+            role: life.role,
+            module: weight.map_or(place.module.clone(), |weight| sites.module_name(weight.module)),
+            place,
+            step: step_at(sites, life.tensor.born).filter(|_| !life.tensor.born_unseen),
+            mark: life.tensor.mark.and_then(|mark| sites.name_of(mark)),
+        }
+    }
+}

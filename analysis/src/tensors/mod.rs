@@ -1,0 +1,16 @@
+//! The questions that a program's tensor log answers: about tensors, operators, modules and steps.
+
+pub mod alive;
+mod lives;
+pub mod modules;
+pub mod operators;
+mod replay;
+mod roles;
+mod sections;
+mod selected;
+pub mod step_detail;
+pub mod steps;
+pub mod window;
+
+pub use roles::Role;
+pub use selected::SelectedProgram;

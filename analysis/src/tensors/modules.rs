@@ -1,0 +1,260 @@
+//! What does each module of a model cost?
+
+use std::collections::{BTreeMap, HashMap};
+
+use memshim_trace::context::{ContextId, Label};
+use memshim_trace::module::Size;
+use memshim_trace::shape::Shape;
+
+use super::replay::{Callee, OpenCalls, Replay, ReplayEvent, Tensor};
+use super::{Role, SelectedProgram, lives};
+use crate::programs::text_of;
+use crate::sites::{Phase, Sites};
+
+/// Every figure includes the module's children.
+pub struct Module {
+    /// The whole path, and its last part.
+    pub name: String,
+    pub short_name: String,
+    pub class: String,
+    pub depth: usize,
+    pub size: Option<Size>,
+    pub input: Option<Shape>,
+    pub output: Option<Shape>,
+    pub calls: u64,
+    /// The most that it had made and that was still alive as a backward pass began. With no
+    /// backward pass, as the model returned. `None` if it never ran by itself, as when compiled.
+    pub activation_bytes: Option<u64>,
+    /// The most that was left when a backward pass was over.
+    pub gradient_bytes: Option<u64>,
+    /// How far above its start a call took the pool, at the most.
+    pub peak_bytes: Option<u64>,
+}
+
+/// A figure of each module, and the most that it has been when it mattered.
+struct Gauge {
+    own: Vec<u64>,
+    most: Vec<u64>,
+    /// Where in the tensor log each had that most.
+    positions: Vec<u64>,
+}
+
+impl Gauge {
+    fn new(modules: usize) -> Self {
+        Self { own: vec![0; modules], most: vec![0; modules], positions: vec![0; modules] }
+    }
+
+    /// A child comes after its parent.
+    fn note(&mut self, own: &[u64], parents: &[Option<usize>], position: u64) {
+        let mut sums = own.to_vec();
+        for (index, parent) in parents.iter().enumerate().rev() {
+            if sums[index] > self.most[index] {
+                (self.most[index], self.positions[index]) = (sums[index], position);
+            }
+            if let Some(parent) = *parent {
+                sums[parent] = sums[parent].saturating_add(sums[index]);
+            }
+        }
+    }
+
+    fn read(&mut self, parents: &[Option<usize>], position: u64) {
+        self.note(&self.own.clone(), parents, position);
+    }
+}
+
+/// Each model as a tree, parents first. The main model leads.
+pub fn of(subject: &SelectedProgram<'_>) -> Vec<Module> {
+    let (sites, kind) = (&subject.sites, subject.kind());
+    let program = sites.program;
+    let is_part = |(_, context): &(ContextId, &memshim_trace::context::Context)| {
+        matches!(context.label, Label::ModulePath { .. })
+    };
+    let parts: Vec<_> = (1..).map(ContextId).zip(program.contexts()).filter(is_part).collect();
+    let indices: HashMap<_, _> =
+        parts.iter().enumerate().map(|(index, (id, _))| (*id, index)).collect();
+    let parents: Vec<_> =
+        parts.iter().map(|(_, part)| indices.get(&part.parent).copied()).collect();
+
+    let [mut kept, mut returned, mut gradients] = [0; 3].map(|_| Gauge::new(parts.len()));
+    let (mut calls, mut peaks) = (vec![0; parts.len()], vec![0; parts.len()]);
+    let (mut replay, mut open, mut was_in_backward) = (Replay::new(sites), OpenCalls::new(), false);
+    let mut has_new_gradients = false;
+    while let Some(event) = replay.next() {
+        let (position, level) = (replay.clock.position, replay.bytes_of(kind));
+        // The gradients may be let go of before anything shows that the pass is over.
+        let frees_gradient =
+            matches!(event, ReplayEvent::Freed(tensor, ContextId::ROOT) if tensor.born_in_node);
+        if frees_gradient && std::mem::take(&mut has_new_gradients) {
+            gradients.read(&parents, position);
+        }
+        match (std::mem::replace(&mut was_in_backward, replay.in_backward), replay.in_backward) {
+            (false, true) => {
+                kept.read(&parents, position);
+                has_new_gradients = true;
+            }
+            (true, false) => gradients.read(&parents, position),
+            _ => {}
+        }
+        if matches!(event, ReplayEvent::Jump) {
+            kept.own.fill(0);
+            gradients.own.fill(0);
+            open.0.clear();
+        }
+        let mut count = |tensor: &Tensor<'_>, change: fn(u64, u64) -> u64| {
+            let work = sites.work(tensor.descriptor.context);
+            let gauge = match work.phase {
+                _ if tensor.descriptor.pool.kind != kind
+                    || program.tensor_log.weights.contains_key(&tensor.number) =>
+                {
+                    return None;
+                }
+                _ if tensor.descriptor.shape.is_none() => return None,
+                Some(Phase::Forward) => &mut kept,
+                Some(Phase::Backward) if tensor.born_in_node => &mut gradients,
+                _ => return None,
+            };
+            let own = &mut gauge.own[*indices.get(&work.module?)?];
+            *own = change(*own, tensor.descriptor.size);
+            Some(())
+        };
+        match event {
+            ReplayEvent::Made(tensor) => {
+                count(&tensor, u64::saturating_add);
+                open.0
+                    .iter_mut()
+                    .for_each(|(_, (_, high)): &mut (_, (u64, u64))| *high = level.max(*high));
+            }
+            ReplayEvent::Freed(tensor, _) => _ = count(&tensor, u64::saturating_sub),
+            ReplayEvent::Call(Callee::Module, part) => {
+                calls[indices[&part]] += 1;
+                open.begin(part, (level, level));
+            }
+            ReplayEvent::Return(Callee::Module, part) => {
+                let rise = open.end(part).map_or(0, |(start, high)| high - start);
+                peaks[indices[&part]] = rise.max(peaks[indices[&part]]);
+                if open.0.is_empty() && replay.clock.backward_passes == 0 {
+                    returned.note(&kept.own, &parents, position);
+                }
+            }
+            ReplayEvent::Jump => {
+                replay.alive().for_each(|tensor| _ = count(tensor, u64::saturating_add))
+            }
+            ReplayEvent::ScriptEnds => break,
+            _ => {}
+        }
+    }
+    gradients.read(&parents, replay.clock.position);
+    let mut activations = if replay.clock.backward_passes > 0 { kept } else { returned };
+    let roots = || (0..parts.len()).filter(|index| parents[*index].is_none());
+    if let Some(root) = roots()
+        .max_by_key(|root| activations.most[*root])
+        .filter(|root| activations.most[*root] > 0)
+    {
+        let outside = outside_modules(subject, activations.positions[root]);
+        activations.most[root] = activations.most[root].saturating_add(outside);
+    }
+
+    // A container such as a `ModuleList` is never called, but its children are.
+    let mut has_run: Vec<_> = calls.iter().map(|calls| *calls > 0).collect();
+    let mut children = BTreeMap::<_, Vec<_>>::new();
+    for (index, parent) in parents.iter().enumerate().rev() {
+        children.entry(*parent).or_default().push(index);
+        parent.inspect(|parent| has_run[*parent] |= has_run[index]);
+    }
+    let mut to_visit: Vec<_> =
+        children.remove(&None).unwrap_or_default().into_iter().map(|root| (root, 0)).collect();
+    to_visit.sort_by_key(|(root, _)| {
+        sites.module_name(parts[*root].0).is_some_and(|name| name.is_empty())
+    });
+    let mut rows = Vec::new();
+    while let Some((index, depth)) = to_visit.pop() {
+        to_visit.extend(
+            children
+                .remove(&Some(index))
+                .unwrap_or_default()
+                .into_iter()
+                .map(|child| (child, depth + 1)),
+        );
+        rows.push(Module {
+            depth,
+            calls: calls[index],
+            activation_bytes: has_run[index].then_some(activations.most[index]),
+            gradient_bytes: has_run[index].then_some(gradients.most[index]),
+            peak_bytes: (calls[index] > 0).then_some(peaks[index]),
+            ..describe(sites, parts[index].0)
+        });
+    }
+    rows
+}
+
+/// The activations that no module made: the model's input, and what the loss keeps.
+fn outside_modules(subject: &SelectedProgram<'_>, position: u64) -> u64 {
+    let (sites, kind) = (&subject.sites, subject.kind());
+    let lives = lives::during(sites, position..position + 1).into_iter();
+    let descriptors =
+        lives.filter(|life| life.role == Some(Role::Activation)).map(|life| life.tensor.descriptor);
+    let outside = descriptors.filter(|descriptor| {
+        descriptor.pool.kind == kind && sites.work(descriptor.context).module.is_none()
+    });
+    outside.fold(0, |sum, descriptor| sum.saturating_add(descriptor.size))
+}
+
+fn describe(sites: &Sites<'_>, part: ContextId) -> Module {
+    let known = sites.program.modules.get(&part).copied().unwrap_or_default();
+    let [input, output] = known.shapes.unwrap_or_default();
+    let [short_name, class] = match sites.program.context(part).map(|context| context.label) {
+        Some(Label::ModulePath { name, class }) => {
+            [name, class].map(|id| text_of(sites.program.name(id)))
+        }
+        _ => Default::default(),
+    };
+    Module {
+        name: sites.module_name(part).unwrap_or_default(),
+        short_name,
+        class,
+        depth: 0,
+        size: known.size,
+        input,
+        output,
+        calls: 0,
+        activation_bytes: None,
+        gradient_bytes: None,
+        peak_bytes: None,
+    }
+}
+
+/// The greatest depth at which the tree has no more than `rows` rows, and 1 at the least.
+pub fn depth_for(all: &[Module], rows: usize) -> usize {
+    let deepest = all.iter().map(|module| module.depth).max().unwrap_or(0);
+    let fits = |depth: &usize| all.iter().filter(|module| module.depth <= *depth).count() <= rows;
+    (1..=deepest).take_while(fits).last().unwrap_or(1)
+}
+
+/// The `count` costliest modules of one cut through the trees, in their order. The cut lies as deep
+/// as `depth` and `count` allow.
+pub fn side_by_side(all: &[Module], depth: usize, count: usize) -> Vec<&Module> {
+    let cost = |module: &Module| {
+        let kept = [
+            module.size.map(|size| size.parameter_bytes),
+            module.gradient_bytes,
+            module.activation_bytes,
+        ];
+        kept.into_iter().flatten().fold(0, u64::saturating_add).max(module.peak_bytes.unwrap_or(0))
+    };
+    let cut = |depth: usize| -> Vec<_> {
+        let is_leaf =
+            |index: usize| all.get(index + 1).is_none_or(|next| next.depth <= all[index].depth);
+        let is_cut = |index: &usize| {
+            all[*index].depth == depth || all[*index].depth < depth && is_leaf(*index)
+        };
+        (0..all.len()).filter(is_cut).filter(|index| cost(&all[*index]) > 0).collect()
+    };
+    let deepest = all.iter().map(|module| module.depth).max().unwrap_or(0).min(depth);
+    // A cut of two or three says little, so the next is taken even if it has to be trimmed.
+    let chosen = (1..deepest).find(|depth| cut(*depth).len() > 3 && cut(depth + 1).len() > count);
+    let mut indices = cut(chosen.unwrap_or(deepest));
+    indices.sort_by_key(|index| std::cmp::Reverse(cost(&all[*index])));
+    indices.truncate(count);
+    indices.sort_unstable();
+    indices.into_iter().map(|index| &all[index]).collect()
+}

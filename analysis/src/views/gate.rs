@@ -1,0 +1,148 @@
+//! Does a run keep its budget, and is it free of leaks? What cannot be known does not pass.
+
+use memshim_trace::coverage::BlindSpot;
+use memshim_trace::pool::PoolKind;
+
+use crate::accuracy::sampling_error;
+use crate::caveats::Caveat;
+use crate::findings::Leak;
+use crate::pools::PoolSummary;
+use crate::verdict::{Doubt, LeakVerdict};
+use crate::words::units::{count, size};
+use crate::{Process, Summary, words};
+
+/// It holds for each process, and each device, by itself.
+#[derive(Clone, Copy)]
+pub struct Budget {
+    /// `None` is resident memory.
+    pub kind: Option<PoolKind>,
+    pub device: Option<u8>,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Outcome {
+    Passed,
+    Failed,
+    Unknown(Doubt),
+}
+
+pub enum Check<'a> {
+    /// With the process that came highest, its peak, and its pool.
+    Peak(Budget, Option<(&'a Process, u64, Option<&'a PoolSummary>)>),
+    Leaks(Vec<&'a Leak>),
+}
+
+pub fn peak(summary: &Summary, budget: Budget) -> (Outcome, Check<'_>) {
+    let peaks = summary.processes.iter().flat_map(|process| {
+        let is_meant = |own: &&PoolSummary| {
+            Some(own.pool.kind) == budget.kind
+                && budget.device.is_none_or(|device| own.pool.device == Some(device))
+        };
+        let sampled = process.rss.iter().map(|(_, bytes)| *bytes).max();
+        let resident = process.peak_rss_bytes.max(sampled).filter(|_| budget.kind.is_none());
+        let pools = process
+            .pools
+            .iter()
+            .filter(is_meant)
+            .map(move |own| (process, own.peak_bytes, Some(own)));
+        pools.chain(resident.map(|bytes| (process, bytes, None)))
+    });
+    let highest = peaks.max_by_key(|(_, bytes, _)| *bytes);
+    let (bytes, pool) = highest.map_or((0, None), |(_, bytes, pool)| (bytes, pool));
+    let error =
+        pool.filter(|pool| pool.is_sampled).map_or(0, |pool| sampling_error(pool.peak.total));
+    let is_blind = |caveat: &Caveat| match caveat {
+        Caveat::Blind(BlindSpot::HeapOff | BlindSpot::ForeignMalloc) => {
+            budget.kind == Some(PoolKind::Heap)
+        }
+        Caveat::Blind(BlindSpot::PythonMemoryUnseen) => {
+            matches!(budget.kind, Some(PoolKind::Heap | PoolKind::Python))
+        }
+        // Beside torch's tensors, a library's pool is a small part.
+        Caveat::Blind(BlindSpot::LibraryPoolCache) => {
+            budget.kind == Some(PoolKind::CudaReserved) && pool.is_some_and(|pool| pool.estimated)
+        }
+        Caveat::ReservedUnseen | Caveat::Blind(BlindSpot::PoolCache) => {
+            budget.kind == Some(PoolKind::CudaReserved)
+        }
+        _ => false,
+    };
+    let outcome = match Doubt::about_trace(&summary.warnings, &summary.processes) {
+        _ if bytes.saturating_sub(error) > budget.bytes => Outcome::Failed,
+        Some(doubt) => Outcome::Unknown(doubt),
+        None if summary.warnings.caveats.iter().any(is_blind)
+            || budget.kind.is_none() && highest.is_none() =>
+        {
+            Outcome::Unknown(Doubt::NotRecorded)
+        }
+        None if bytes.saturating_add(error) > budget.bytes => Outcome::Unknown(Doubt::TooClose),
+        None => Outcome::Passed,
+    };
+    (outcome, Check::Peak(budget, highest))
+}
+
+pub fn no_leaks(summary: &Summary) -> (Outcome, Check<'_>) {
+    let outcome = match summary.leak_verdict {
+        LeakVerdict::Leak => Outcome::Failed,
+        LeakVerdict::NoLeak => Outcome::Passed,
+        LeakVerdict::Unknown(doubt) => Outcome::Unknown(doubt),
+    };
+    (outcome, Check::Leaks(summary.leaks().collect()))
+}
+
+pub fn outcome_name(outcome: Outcome) -> &'static str {
+    match outcome {
+        Outcome::Passed => "passed",
+        Outcome::Failed => "failed",
+        Outcome::Unknown(_) => "unknown",
+    }
+}
+
+pub fn budget_name(budget: &Budget) -> String {
+    let device = budget.device.map(|device| format!(":{device}")).unwrap_or_default();
+    format!("{}{device}", budget.kind.map_or("rss", |kind| kind.name()))
+}
+
+pub fn sentence(outcome: Outcome, check: &Check<'_>) -> String {
+    let found = match check {
+        Check::Peak(budget, None) => format!(
+            "{} has no recorded use, and a budget of {}",
+            budget_name(budget),
+            size(budget.bytes)
+        ),
+        Check::Peak(budget, Some((process, bytes, pool))) => {
+            let name = pool.map_or(budget_name(budget), |pool| pool.pool.to_string());
+            let about = words::about(pool.is_some_and(|pool| pool.estimated));
+            // Rounded, a peak just over its budget would read the same.
+            let show = |own: u64| {
+                if size(*bytes) == size(budget.bytes) {
+                    format!("{} B", count(own))
+                } else {
+                    size(own)
+                }
+            };
+            format!(
+                "{name} peaked at {about}{} in pid {}, against a budget of {}",
+                show(*bytes),
+                process.pid,
+                show(budget.bytes)
+            )
+        }
+        Check::Leaks(leaks) => leaks.first().map_or("no leak was found".into(), |worst| {
+            format!("{} {}", words::subject(&worst.detail.place, 50), words::keeps(&worst.detail))
+        }),
+    };
+    let Outcome::Unknown(doubt) = outcome else { return found };
+    let doubt = match doubt {
+        Doubt::Unfinished => "the trace does not reach the job's end. Check a whole one",
+        Doubt::Lost => "a part of the run was not recorded. Record it again",
+        Doubt::NotRecorded => {
+            "not all of that memory was recorded. Give the budget to another pool"
+        }
+        Doubt::TooShort => "the run is too short to tell a leak from warm-up. Give it more steps",
+        Doubt::Blind(_) => "one could hide in what was not seen. See the notes",
+        Doubt::TooClose => "the sampling's error is larger than the difference. Leave more room",
+    };
+    format!("{found}, but {doubt}")
+}

@@ -1,0 +1,79 @@
+//! What did each site of a pool hold, from moment to moment?
+
+use std::collections::HashMap;
+
+use memshim_trace::context::ContextId;
+use memshim_trace::model::Trace;
+use memshim_trace::pool::Pool;
+
+use crate::pools::{self, Span};
+use crate::sites::{Place, Sites, Symbols};
+
+/// The rest is the difference to the pool's total.
+const MAX_SITES: usize = 20;
+
+pub struct Timeline {
+    pub spans: Vec<Span>,
+    /// Those that ever held most, first.
+    pub sites: Vec<Track>,
+}
+
+pub struct Track {
+    /// `None` for imports.
+    pub place: Option<Place>,
+    /// From the end of the span with this index on, it held so many bytes.
+    pub changes: Vec<(usize, u64)>,
+}
+
+#[derive(Default)]
+struct Tracked {
+    bytes: u64,
+    /// The context that ever held most.
+    largest: (u64, ContextId),
+    changes: Vec<(usize, u64)>,
+}
+
+/// Of the program in which the process's pool peaked, in no more than `max_spans`.
+pub fn of(trace: &Trace, pid: u32, pool: Pool, max_spans: usize) -> Option<Timeline> {
+    let programs = trace.programs.iter().filter(|program| program.identity.pid == pid);
+    let program =
+        programs.max_by_key(|program| program.pools.get(&pool).map(|state| state.peak_bytes))?;
+    let symbols = Symbols::of(trace);
+    let (sites, fine) =
+        (Sites::of(program, &symbols), pools::timeline(program, pool).collect::<Vec<_>>());
+    let stride = fine.len().div_ceil(max_spans.max(1));
+
+    let mut tracks = HashMap::<_, Tracked>::new();
+    // The first span is the program's empty start.
+    for (index, point) in (1..).zip(program.history.points()) {
+        for level in point.pools.iter().filter(|own| own.pool == pool).flat_map(|own| &own.levels) {
+            let origin = sites.origin(level.context);
+            let track = tracks.entry((!origin.importing).then(|| origin.key())).or_default();
+            track.bytes =
+                track.bytes.saturating_add(level.live.bytes).saturating_sub(level.opening.bytes);
+            track.largest = track.largest.max((level.live.bytes, level.context));
+            track.changes.pop_if(|(at, _)| *at == index / stride);
+            if track.changes.last().map_or(0, |(_, bytes)| *bytes) != track.bytes {
+                track.changes.push((index / stride, track.bytes));
+            }
+        }
+    }
+    let mut tracks: Vec<_> =
+        tracks.into_iter().filter(|(_, track)| !track.changes.is_empty()).collect();
+    tracks.sort_by_cached_key(|(_, track)| {
+        (std::cmp::Reverse(track.changes.iter().map(|(_, bytes)| *bytes).max()), track.largest.1)
+    });
+    let tracks = tracks.into_iter().take(MAX_SITES).map(|(key, track)| Track {
+        place: key.map(|_| sites.place(track.largest.1)),
+        changes: track.changes,
+    });
+    let spans = fine.chunks(stride).filter_map(|all| {
+        all.iter().copied().reduce(|first, last| Span {
+            start_ns: first.start_ns,
+            low_bytes: first.low_bytes.min(last.low_bytes),
+            high_bytes: first.high_bytes.max(last.high_bytes),
+            ..last
+        })
+    });
+    Some(Timeline { spans: spans.collect(), sites: tracks.collect() })
+}

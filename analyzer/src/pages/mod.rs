@@ -1,0 +1,22 @@
+//! What each command shows, as a document. `render` lays documents out.
+
+pub mod check;
+pub mod diff;
+pub mod doctor;
+pub mod gpus;
+pub mod hosts;
+pub mod procs;
+pub mod report;
+pub mod site;
+pub mod summary;
+pub mod tensors;
+pub mod watch;
+
+use memshim_analysis::caveats::Warnings;
+use memshim_analysis::document::Section;
+use memshim_analysis::words;
+
+/// For a page that has no findings: a note for each thing that limits its figures.
+fn notes(warnings: &Warnings) -> impl Iterator<Item = Section> {
+    words::warnings(warnings).into_iter().map(Section::note)
+}

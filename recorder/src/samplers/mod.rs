@@ -1,0 +1,221 @@
+//! Samples what the kernel says of each process and of the machine.
+//!
+//! The quick figures are read in the recorder's own round. What takes a walk through the page
+//! tables is done on a thread, so that the rings are drained meanwhile.
+
+mod cgroups;
+mod change;
+mod copied;
+mod machine;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender};
+
+use change::differs;
+use copied::Probes;
+use machine::MachineSampler;
+use memshim_trace::coverage::BlindSpot;
+use memshim_trace::record::{ProgramId, Record};
+use memshim_trace::resident::{Copied, Overhead, Resident, Sample};
+use memshim_trace::ring::clock::{Clock, Rate};
+
+use memshim_spool::drain::Drain;
+use memshim_spool::process::{self, ProcessKey};
+
+const MS: u64 = 1_000_000;
+
+/// Walks may take so much of the recorder's CPU at once, and a fiftieth of the time after that.
+const ALLOWANCE_NS: u64 = 1000 * MS;
+
+/// A fork child's pages are compared with its parent's blocks whenever it has this much more.
+const SCAN_STEP_BYTES: u64 = 1 << 20;
+const PROBES_LAST_NS: u64 = 5000 * MS;
+
+pub struct Samplers {
+    clock: Clock,
+    watched: HashMap<ProgramId, Watched>,
+    probes: HashMap<ProgramId, (u64, Arc<Probes>)>,
+    walker: Option<(Sender<Walk>, Receiver<Walked>)>,
+    walked_ns: u64,
+    machine: MachineSampler,
+    machine_due_ns: u64,
+}
+
+#[derive(Default)]
+struct Watched {
+    last: Sample,
+    quick_due_ns: u64,
+    /// Never, while a walk is under way.
+    walk_due_ns: u64,
+    age_ns: u64,
+    scanned_at_bytes: u64,
+    lacks_detail: bool,
+}
+
+struct Walk {
+    program: ProgramId,
+    process: ProcessKey,
+    /// The parent's blocks, and the private bytes from which they are worth a scan.
+    scan: Option<(Arc<Probes>, u64)>,
+    overhead: Overhead,
+}
+
+struct Walked {
+    program: ProgramId,
+    stamp: u64,
+    sample: Option<Sample>,
+    copied: Option<Copied>,
+    cpu_ns: u64,
+}
+
+fn quick_period_ns(age_ns: u64) -> u64 {
+    (age_ns / 200).clamp(20 * MS, 1000 * MS)
+}
+
+impl Watched {
+    fn sample_quickly(&mut self, drain: &Drain, at_ns: u64, records: &mut Vec<Record>) {
+        let Some((rss_bytes, anonymous)) = process::resident_bytes(drain.file.identity.key.pid)
+        else {
+            return;
+        };
+        if anonymous.is_none() && !std::mem::replace(&mut self.lacks_detail, true) {
+            records.push(Record::Blind(drain.id, BlindSpot::NoResidentDetail));
+        }
+        if differs(self.last.rss_bytes, rss_bytes) {
+            let (anonymous_bytes, overhead) =
+                (anonymous.unwrap_or(rss_bytes), drain.file.overhead());
+            self.last = Sample {
+                at_ns,
+                rss_bytes,
+                anonymous_bytes,
+                shares: None,
+                overhead: Some(overhead),
+            };
+            records.push(Record::Resident(drain.id, Resident::Sample(self.last)));
+        }
+    }
+}
+
+impl Samplers {
+    pub fn new(clock: Clock) -> Self {
+        Self {
+            clock,
+            watched: HashMap::new(),
+            probes: HashMap::new(),
+            walker: None,
+            walked_ns: 0,
+            machine: MachineSampler::new(),
+            machine_due_ns: 0,
+        }
+    }
+
+    /// If a program `has_ended`, the machine is sampled at once: the kernel may have killed it.
+    pub fn sample<'a>(
+        &mut self,
+        drains: impl Iterator<Item = &'a Drain> + Clone,
+        rate: Rate,
+        has_ended: bool,
+        records: &mut Vec<Record>,
+    ) {
+        let now_ns = rate.ns(self.clock.stamp());
+        let has_started = drains.clone().any(|drain| !self.watched.contains_key(&drain.id));
+        if has_ended || has_started || now_ns >= self.machine_due_ns {
+            self.machine_due_ns = now_ns + quick_period_ns(now_ns).max(200 * MS);
+            self.machine.sample(drains.clone(), now_ns, has_ended, records);
+        }
+        // A fork or an exit changes every other process's share of the pages.
+        if has_ended || has_started {
+            let idle = self.watched.values_mut().filter(|watched| watched.walk_due_ns != u64::MAX);
+            idle.for_each(|watched| {
+                watched.walk_due_ns = watched.walk_due_ns.min(now_ns + 50 * MS)
+            });
+        }
+        self.watched.retain(|id, _| drains.clone().any(|drain| drain.id == *id));
+        self.probes.retain(|_, (made_ns, _)| now_ns < *made_ns + PROBES_LAST_NS.max(now_ns / 100));
+        self.collect(rate, now_ns, records);
+
+        for drain in drains.clone() {
+            let identity = &drain.file.identity;
+            let age_ns = now_ns.saturating_sub(rate.ns(identity.joined_stamp));
+            let watched = self.watched.entry(drain.id).or_default();
+            if now_ns >= watched.quick_due_ns {
+                watched.quick_due_ns = now_ns + quick_period_ns(age_ns);
+                watched.sample_quickly(drain, now_ns, records);
+            }
+            // Most children that are younger are about to call exec.
+            if now_ns < watched.walk_due_ns
+                || age_ns < 30 * MS
+                || self.walked_ns > ALLOWANCE_NS + now_ns / 50
+            {
+                continue;
+            }
+            (watched.walk_due_ns, watched.age_ns) = (u64::MAX, age_ns);
+            let from_bytes =
+                watched.scanned_at_bytes + SCAN_STEP_BYTES.max(watched.scanned_at_bytes / 16);
+            let is_parent =
+                |other: &&Drain| identity.is_fork && other.file.identity.pid == identity.parent_pid;
+            let scan = drains.clone().find(is_parent).map(|parent| {
+                let (_, probes) = self
+                    .probes
+                    .entry(parent.id)
+                    .or_insert_with(|| (now_ns, Arc::new(Probes::of(parent))));
+                (probes.clone(), from_bytes)
+            });
+            let (walks, _) = self.walker.get_or_insert_with(|| spawn(self.clock));
+            _ = walks.send(Walk {
+                program: drain.id,
+                process: identity.key,
+                scan,
+                overhead: drain.file.overhead(),
+            });
+        }
+    }
+
+    fn collect(&mut self, rate: Rate, now_ns: u64, records: &mut Vec<Record>) {
+        for Walked { program, stamp, sample, copied, cpu_ns } in
+            self.walker.iter().flat_map(|(_, walked)| walked.try_iter())
+        {
+            self.walked_ns += cpu_ns;
+            if let Some(watched) = self.watched.get_mut(&program) {
+                watched.walk_due_ns = now_ns + (watched.age_ns / 8).clamp(50 * MS, 30_000 * MS);
+                let scanned = sample.and_then(|sample| sample.shares).filter(|_| copied.is_some());
+                watched.scanned_at_bytes =
+                    scanned.map_or(watched.scanned_at_bytes, |shares| shares.dirty_bytes);
+            }
+            let sample =
+                sample.map(|sample| Resident::Sample(Sample { at_ns: rate.ns(stamp), ..sample }));
+            let found = sample.into_iter().chain(copied.map(Resident::Copied));
+            records.extend(found.map(|resident| Record::Resident(program, resident)));
+        }
+    }
+}
+
+/// The calling thread's.
+fn cpu_ns() -> Option<u64> {
+    std::fs::read_to_string("/proc/thread-self/schedstat").ok()?.split(' ').next()?.parse().ok()
+}
+
+/// If the thread cannot be started, nothing is ever received.
+fn spawn(clock: Clock) -> (Sender<Walk>, Receiver<Walked>) {
+    let ((ask, walks), (answer, walked)) = (mpsc::channel::<Walk>(), mpsc::channel());
+    _ = std::thread::Builder::new().spawn(move || {
+        for Walk { program, process, scan, overhead } in walks {
+            let (began, stamp) = (cpu_ns(), clock.stamp());
+            let sample = process::full_sample(process.pid)
+                .map(|sample| Sample { overhead: Some(overhead), ..sample });
+            let dirty_bytes =
+                sample.and_then(|sample| sample.shares).map_or(0, |shares| shares.dirty_bytes);
+            let copied = scan
+                .filter(|(_, from_bytes)| dirty_bytes >= *from_bytes)
+                .and_then(|(probes, _)| probes.copied_by(process.pid));
+            // A process that has ended meanwhile has given half an answer.
+            let (sample, copied) = if process.is_alive() { (sample, copied) } else { (None, None) };
+            // Where the kernel keeps no such figure, a guess keeps the walks within bounds.
+            let cpu_ns =
+                cpu_ns().zip(began).map_or(10 * MS, |(now, began)| now.saturating_sub(began));
+            _ = answer.send(Walked { program, stamp, sample, copied, cpu_ns });
+        }
+    });
+    (ask, walked)
+}

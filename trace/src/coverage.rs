@@ -1,0 +1,88 @@
+//! What the shim could see in a program, and what it could not.
+
+use serde::{Deserialize, Serialize};
+
+/// One of the checks by which the shim tests its knowledge of torch against the running library.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum TorchCheck {
+    /// torch has the functions that register callbacks for its scopes.
+    Callbacks,
+    /// Its list of a scope's callbacks has the known layout, so nested operators can be skipped.
+    CallbackList,
+    /// Its version is one whose list of a thread's own callbacks is known.
+    Version,
+    /// A new tensor showed its shape and its data at known offsets.
+    TensorLayout,
+    /// A scope showed the number of its autograd node at a known offset.
+    NodeNumber,
+    /// A check that a newer memshim added.
+    Unknown,
+}
+
+/// Something that the shim could not see in a program.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum BlindSpot {
+    /// A Python whose layout is unknown or failed its check: no stacks.
+    UnknownPython,
+    /// A torch without the operator callback that we know: no operators, no steps.
+    UnknownTorch,
+    /// Another allocator comes before the shim: no heap.
+    ForeignMalloc,
+    /// The table of contexts is full: new stacks are not told apart.
+    ContextsFull,
+    /// torch uses stream-ordered allocation: the driver's pool keeps freed memory, and we see only
+    /// the blocks.
+    PoolCache,
+    /// Managed memory counts as reserved, but the driver decides how much of it is on the GPU.
+    Managed,
+    /// A function of the CUDA driver could not be wrapped: what it allocates is missing.
+    UnknownDriver,
+    /// A torch whose tensors are not laid out as we know: no parameters, no shapes of modules.
+    UnknownTensors,
+    /// A torch whose scopes are not laid out as we know: backward is not tied to forward.
+    UnknownGraph,
+    /// Native stacks were asked for, but the C library cannot say where code lies.
+    NoUnwinding,
+    /// `MEMSHIM_HEAP=sampled`, and `off`.
+    HeapSampled,
+    HeapOff,
+    /// As `PoolCache`, for a library other than torch. torch's own cache is still seen.
+    LibraryPoolCache,
+    /// Python has an allocator of its own for all sizes, such as mimalloc. Its large objects are
+    /// in the `python` pool, and not in the heap.
+    PythonBypassesMalloc,
+    /// The same in a Python that the shim cannot read: its objects are in no pool.
+    PythonMemoryUnseen,
+    /// Python was already running when the shim found it. Older blocks have no Python stack.
+    PythonFoundLate,
+    /// A thread switched between stacks, as greenlets do, inside a module or an operator.
+    SwitchedStacks,
+    /// The kernel gives only the total of resident memory, as gVisor does.
+    NoResidentDetail,
+    /// One that a newer memshim added.
+    Unknown,
+}
+
+impl BlindSpot {
+    pub const ALL: [Self; 19] = [
+        Self::UnknownPython,
+        Self::UnknownTorch,
+        Self::ForeignMalloc,
+        Self::ContextsFull,
+        Self::PoolCache,
+        Self::Managed,
+        Self::UnknownDriver,
+        Self::UnknownTensors,
+        Self::UnknownGraph,
+        Self::NoUnwinding,
+        Self::HeapSampled,
+        Self::HeapOff,
+        Self::LibraryPoolCache,
+        Self::PythonBypassesMalloc,
+        Self::PythonMemoryUnseen,
+        Self::PythonFoundLate,
+        Self::SwitchedStacks,
+        Self::NoResidentDetail,
+        Self::Unknown,
+    ];
+}

@@ -1,0 +1,147 @@
+//! Writes the tensor log of a program's tensors.
+
+use super::Blocks;
+use super::blocks::Numbered;
+use crate::Map;
+use crate::context::ContextId;
+use crate::model::TensorLog;
+use crate::module::Weight;
+use crate::pool::PoolKind;
+use crate::steps::Tally;
+use crate::tensor_log::repeats::Packer;
+use crate::tensor_log::{Entry, Keyframe, LogChunk, TensorDescriptor};
+
+/// A longer section would be slow to play.
+const MAX_ENTRIES: u64 = 4 << 20;
+
+/// A section's size is counted in packed entries, and a descriptor takes as much room as so many.
+const MAX_SIZE: u64 = 256 << 10;
+const FORM_SIZE: u64 = 4;
+
+/// With more tensors alive, an opening might not fit a frame.
+const MAX_ALIVE: usize = 4 << 20;
+
+#[derive(Default)]
+pub struct LogWriter {
+    packer: Packer,
+    /// The open section's.
+    descriptors: Vec<TensorDescriptor>,
+    descriptor_numbers: Map<TensorDescriptor, u32>,
+    made: u64,
+    position: u64,
+    operators: u64,
+    /// The open section's first position, and its size so far.
+    opened_at: u64,
+    size: u64,
+    /// At what size a section is full. Never, for a teller that has taken over from another.
+    full_size: Option<u64>,
+    chunk: LogChunk,
+}
+
+impl LogWriter {
+    /// Several sections have to fit a trace of `limit_bytes`.
+    pub fn new(limit_bytes: u64) -> Self {
+        Self { full_size: Some(MAX_SIZE.min(limit_bytes / 256)), ..Self::default() }
+    }
+
+    pub fn resume(tensor_log: &TensorLog) -> Self {
+        Self {
+            descriptors: tensor_log.last().keyframe.descriptors.clone(),
+            made: tensor_log.made,
+            ..Self::default()
+        }
+    }
+
+    pub fn append(&mut self, entry: Entry) {
+        self.position += 1;
+        self.packer.push(entry);
+    }
+
+    pub fn call(&mut self, context: ContextId, is_operator: bool) {
+        self.operators += u64::from(is_operator);
+        self.append(Entry::Call(context));
+    }
+
+    pub fn made(&mut self, blocks: &mut Blocks, address: u64, descriptor: TensorDescriptor) {
+        let (size, key) = (descriptor.size, (descriptor.pool.kind, address));
+        let descriptor = *self.descriptor_numbers.entry(descriptor).or_insert_with(|| {
+            self.chunk.descriptors.push(descriptor);
+            self.descriptors.push(descriptor);
+            self.descriptors.len() as u32 - 1
+        });
+        // Whatever had this address is gone, even if we did not see it go.
+        if let Some(gone) =
+            blocks.numbers.insert(key, Numbered { number: self.made, size, descriptor })
+        {
+            self.append(Entry::Freed { ago: self.made - gone.number, by: ContextId::ROOT });
+        }
+        self.made += 1;
+        self.append(Entry::Made(descriptor));
+    }
+
+    pub fn freed(&mut self, blocks: &mut Blocks, tensor: (PoolKind, u64), by: ContextId) {
+        if let Some(tensor) = blocks.numbers.remove(&tensor) {
+            self.append(Entry::Freed { ago: self.made - tensor.number, by });
+        }
+    }
+
+    /// A slice of a whole data set does not make the data set an input.
+    pub fn input(&mut self, blocks: &Blocks, address: u64, bytes: u64) {
+        let is_most = |size: u64| size.saturating_sub(bytes) <= (size / 2).max(512);
+        if let Some(tensor) = blocks.tensor(address).filter(|tensor| is_most(tensor.size)) {
+            self.append(Entry::Input { ago: self.made - tensor.number });
+        }
+    }
+
+    pub fn weight(&mut self, tensor: Numbered, weight: Weight) {
+        self.chunk.weights.push((tensor.number, weight));
+    }
+
+    pub fn close(&mut self, end_ns: u64) -> Option<LogChunk> {
+        let (entries, made) = (self.packer.take(), self.made);
+        let chunk = LogChunk { end_ns, made, entries, ..std::mem::take(&mut self.chunk) };
+        let is_news = !chunk.entries.is_empty() || !chunk.weights.is_empty();
+        // A chunk's own fields take about as much room as a descriptor.
+        self.size += chunk.entries.len() as u64
+            + FORM_SIZE * (chunk.descriptors.len() as u64 + u64::from(is_news));
+        is_news.then_some(chunk)
+    }
+
+    /// Call it between chunks. It begins a new section if one is due, and waits a while for the
+    /// end of a step, when few tensors are alive and no call is open.
+    pub fn turn(
+        &mut self,
+        blocks: &mut Blocks,
+        (at_ns, ticks): (u64, &Tally),
+        at_tick: bool,
+    ) -> Option<Keyframe> {
+        let (alive, patience) = (blocks.numbers.len(), if at_tick { 1 } else { 2 });
+        let entries = self.position - self.opened_at;
+        let is_full = self.size >= patience * self.full_size? || entries >= patience * MAX_ENTRIES;
+        (is_full && entries >= 16 * alive as u64 && alive <= MAX_ALIVE).then_some(())?;
+
+        let old_descriptors = std::mem::take(&mut self.descriptors);
+        (self.packer, self.descriptor_numbers) = Default::default();
+        (self.opened_at, self.size) = (self.position, 0);
+        let mut tensors: Vec<_> = blocks.numbers.values_mut().collect();
+        tensors.sort_unstable_by_key(|tensor| tensor.number);
+        let mut last = 0;
+        let alive = tensors.into_iter().map(|tensor| {
+            let descriptor = old_descriptors[tensor.descriptor as usize];
+            tensor.descriptor = *self.descriptor_numbers.entry(descriptor).or_insert_with(|| {
+                self.descriptors.push(descriptor);
+                self.descriptors.len() as u32 - 1
+            });
+            (tensor.number - std::mem::replace(&mut last, tensor.number), tensor.descriptor)
+        });
+        Some(Keyframe {
+            alive: alive.collect(),
+            descriptors: self.descriptors.clone(),
+            at_ns,
+            position: self.position,
+            operators: self.operators,
+            made: self.made,
+            ticks: ticks.sources().map(|signal| (signal, ticks.ticks(signal))).collect(),
+        })
+    }
+}

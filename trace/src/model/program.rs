@@ -1,0 +1,253 @@
+//! All that a trace says of one program.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{Gpu, History, Inconsistent, Module, Point, PoolState, PostMortem, TensorLog};
+use crate::Map;
+use crate::context::{Context, ContextId, Label, MAX_CONTEXTS, MAX_DEPTH, NameId};
+use crate::coverage::{BlindSpot, TorchCheck};
+use crate::gpu::GpuRecord;
+use crate::holder::{Collected, HolderScan};
+use crate::pool::{Amount, Pool, PoolKind};
+use crate::record::{self, Ending, ExitKind, Interval, IntervalEnd};
+use crate::resident::{CgroupId, Copied, Heap, Sample};
+use crate::steps::{StepSource, Tally};
+use crate::tensor_log::{Entry, Keyframe, LogChunk};
+
+/// A process from its fork or exec to its exit or next exec.
+#[derive(Default)]
+pub struct Program {
+    pub identity: record::Program,
+    pub pools: BTreeMap<Pool, PoolState>,
+    pub history: History,
+    /// By the program's own numbers for its devices.
+    pub gpus: BTreeMap<u8, Gpu>,
+    pub tensor_log: TensorLog,
+    /// By the context that is the module's `ModulePath`.
+    pub modules: BTreeMap<ContextId, Module>,
+    /// Up to the end of the script.
+    pub ticks: Tally,
+    pub holder_scans: Vec<HolderScan>,
+    pub collected: Vec<Collected>,
+    pub samples: Vec<Sample>,
+    /// Each with its time.
+    pub heaps: Vec<(u64, Heap)>,
+    /// The latest.
+    pub copied: Option<Copied>,
+    pub last_event_ns: u64,
+    pub script_end_ns: Option<u64>,
+    pub ending: Option<Ending>,
+    /// It did not pass the shim's exit hook, so `ending` is what its parent or the kernel said.
+    pub ended_unseen: bool,
+    /// Each with the time from which the program was in it.
+    pub(super) cgroups: Vec<(u64, CgroupId)>,
+    pub lost: Vec<(Option<PoolKind>, u64)>,
+    pub blind_spots: BTreeSet<BlindSpot>,
+    /// Whether each of the shim's checks of torch passed. One that never ran is missing.
+    pub torch_checks: BTreeMap<TorchCheck, bool>,
+    /// Only its totals are known.
+    pub is_reduced: bool,
+    pub(super) names: Vec<Vec<u8>>,
+    contexts: Vec<Context>,
+    depths: Vec<u16>,
+    pub(super) sources: Map<(NameId, u32), String>,
+}
+
+impl Program {
+    pub(super) fn new(identity: record::Program) -> Self {
+        Self { last_event_ns: identity.started_ns, identity, ..Self::default() }
+    }
+
+    pub fn names(&self) -> &[Vec<u8>] {
+        &self.names
+    }
+
+    pub fn name(&self, id: NameId) -> &[u8] {
+        self.names.get(id.0 as usize).map_or(&[], Vec::as_slice)
+    }
+
+    /// Every context but the root. A parent comes before its children.
+    pub fn contexts(&self) -> &[Context] {
+        &self.contexts
+    }
+
+    /// `None` for the root.
+    pub fn context(&self, id: ContextId) -> Option<Context> {
+        self.contexts.get((id.0 as usize).checked_sub(1)?).copied()
+    }
+
+    /// `id` and its ancestors, ending with the root.
+    pub fn lineage(&self, id: ContextId) -> impl Iterator<Item = ContextId> + '_ {
+        std::iter::successors(Some(id), |id| Some(self.context(*id)?.parent))
+    }
+
+    /// The labels from `id` up to the root, so the innermost comes first.
+    pub fn labels(&self, id: ContextId) -> impl Iterator<Item = Label> + '_ {
+        self.lineage(id).filter_map(|id| Some(self.context(id)?.label))
+    }
+
+    pub fn source(&self, file: NameId, line: u32) -> Option<&str> {
+        self.sources.get(&(file, line)).map(String::as_str)
+    }
+
+    /// The cgroup that it was last seen in by `at_ns`, or else the first that it was seen in.
+    pub fn cgroup_at(&self, at_ns: u64) -> CgroupId {
+        let joined = self.cgroups.iter().rfind(|(since_ns, _)| *since_ns <= at_ns);
+        joined.or(self.cgroups.first()).map(|(_, cgroup)| *cgroup).unwrap_or_default()
+    }
+
+    pub(super) fn learn_status(&mut self, how: ExitKind) -> Result<(), Inconsistent> {
+        self.ending.as_mut().ok_or(Inconsistent)?.how = how;
+        self.ended_unseen = true;
+        Ok(())
+    }
+
+    pub(super) fn check(
+        &self,
+        used: impl IntoIterator<Item = ContextId>,
+    ) -> Result<(), Inconsistent> {
+        let all_defined = used.into_iter().all(|id| id.0 as usize <= self.contexts.len());
+        if all_defined { Ok(()) } else { Err(Inconsistent) }
+    }
+
+    pub(super) fn note_gpu(&mut self, record: GpuRecord) -> Result<(), Inconsistent> {
+        match record {
+            GpuRecord::Identity(identity) => self.gpu(identity.device).identity = Some(identity),
+            GpuRecord::DeviceUsage { device, peak, now } => {
+                self.gpu(device).has_unseen_segments |=
+                    now.outside_tensor_bytes.max(peak.outside_tensor_bytes) > 0;
+                self.gpu(device).peak = peak;
+                if self.script_end_ns.is_none() {
+                    self.gpu(device).end = now;
+                }
+            }
+            GpuRecord::Reading { device, reading } => self.gpu(device).add_reading(reading),
+            GpuRecord::Retry { request, withdraws } => {
+                self.check([request.context])?;
+                let gpu = self.gpu(request.device);
+                gpu.add_retry(request.context, request.size);
+                if withdraws {
+                    gpu.withdraw(request.context);
+                }
+            }
+            GpuRecord::Withdrawn(request) => self.gpu(request.device).withdraw(request.context),
+            GpuRecord::OutOfMemory(record) => {
+                let request = record.failure.request;
+                let pieces = record.segments.iter().flat_map(|segment| &segment.pieces);
+                self.check(pieces.map(|piece| piece.context).chain([request.context]))?;
+                let pool = self.pools.get(&self.primary_pool(request.device));
+                let (alive, allocations) =
+                    pool.map(|pool| (pool.live(false), pool.allocated.blocks)).unwrap_or_default();
+                let ticks = self.ticks.clone();
+                self.gpu(request.device).add_post_mortem(PostMortem {
+                    record,
+                    ticks,
+                    alive,
+                    allocations,
+                });
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn open_section(&mut self, keyframe: Keyframe) -> Result<(), Inconsistent> {
+        self.check(keyframe.descriptors.iter().map(|descriptor| descriptor.context))?;
+        self.tensor_log.open_section(keyframe)
+    }
+
+    pub(super) fn read_chunk(&mut self, chunk: LogChunk) -> Result<(), Inconsistent> {
+        self.check(chunk.descriptors.iter().map(|descriptor| descriptor.context))?;
+        self.check(chunk.weights.iter().map(|(_, weight)| weight.module))?;
+        self.check(chunk.entries.iter().filter_map(|entry| match *entry {
+            Entry::Freed { by: context, .. } | Entry::Call(context) | Entry::Return(context) => {
+                Some(context)
+            }
+            _ => None,
+        }))?;
+        self.tensor_log.add_chunk(chunk)
+    }
+
+    fn gpu(&mut self, device: u8) -> &mut Gpu {
+        self.gpus.entry(device).or_default()
+    }
+
+    /// The pool that says most about who uses a device: its tensors, if it has had any.
+    pub fn primary_pool(&self, device: u8) -> Pool {
+        let tensors = Pool::on(PoolKind::CudaTensors, device);
+        if self.pools.contains_key(&tensors) {
+            tensors
+        } else {
+            Pool::on(PoolKind::CudaReserved, device)
+        }
+    }
+
+    pub(super) fn define(&mut self, context: Context) -> Result<(), Inconsistent> {
+        // Parents come first, so that no walk up the tree can loop.
+        self.check([context.parent])?;
+        if let Label::Module(part) = context.label {
+            self.check([part])?;
+        }
+        let above = self.depths.get((context.parent.0 as usize).wrapping_sub(1)).copied();
+        let depth = above.unwrap_or(0) + 1;
+        if depth > MAX_DEPTH || self.contexts.len() >= MAX_CONTEXTS as usize {
+            return Err(Inconsistent);
+        }
+        self.depths.push(depth);
+        self.contexts.push(context);
+        Ok(())
+    }
+
+    pub(super) fn advance(&mut self, interval: &Interval) -> Result<(), Inconsistent> {
+        self.check(
+            interval.pools.iter().flat_map(|pool| &pool.contexts).map(|change| change.context),
+        )?;
+        let teardown = self.script_end_ns.is_some();
+        let mut point = Point::new(interval, teardown);
+        for change in &interval.pools {
+            let state = self.pools.entry(change.pool).or_default();
+            point.pools.push(state.advance(change));
+            if change.peak_ns.is_some() {
+                state.date_peak(&self.ticks, interval);
+            }
+        }
+        if !teardown {
+            self.ticks.pass_interval(&interval.ticks, interval.end_ns, interval.script_ran);
+        }
+        let source = self.ticks.best();
+        self.history.push(point, interval.weight(source), source);
+        self.last_event_ns = self.last_event_ns.max(interval.end_ns);
+        if interval.mark == Some(IntervalEnd::ScriptEnd) {
+            self.script_end_ns = Some(interval.end_ns);
+            self.pools.values_mut().for_each(PoolState::note_script_end);
+        }
+        Ok(())
+    }
+
+    /// The steps that ended after `from_ns` and by `to_ns`, if any did.
+    pub fn steps_between(&self, from_ns: u64, to_ns: u64) -> Option<f64> {
+        let source = self.ticks.best()?;
+        let within = self
+            .history
+            .points()
+            .iter()
+            .filter(|point| from_ns < point.end_ns && point.end_ns <= to_ns);
+        Some(within.map(|point| point.ticks(source) as f64).sum()).filter(|steps| *steps > 0.0)
+    }
+
+    /// The step source that gives the program its steps, and their number.
+    pub fn steps(&self) -> Option<(StepSource, u64)> {
+        self.ticks.best().map(|source| (source, self.ticks.steps(source)))
+    }
+
+    /// Whether a block of `pool` may be a sample that stands for many.
+    pub fn is_sampled(&self, pool: Pool) -> bool {
+        pool == Pool::PYTHON
+            || pool == Pool::HEAP && self.blind_spots.contains(&BlindSpot::HeapSampled)
+    }
+
+    /// What `pool` held when the script ended, or else at the last event.
+    pub fn live(&self, pool: Pool) -> Vec<(ContextId, Amount)> {
+        let state = self.pools.get(&pool);
+        state.map(|state| state.live(self.script_end_ns.is_some())).unwrap_or_default()
+    }
+}

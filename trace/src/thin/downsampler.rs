@@ -1,0 +1,103 @@
+//! Thins series of samples. Of each bucket of time, the first, the highest and the last stay.
+
+use std::collections::BTreeMap;
+
+use crate::gpu::GpuRecord;
+use crate::record::{ProgramId, Record};
+use crate::resident::Resident;
+
+pub struct Downsampler {
+    machine_bucket_ns: u64,
+    buckets: BTreeMap<(Option<ProgramId>, Series), Bucket>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Series {
+    Machine,
+    Untraced,
+    Lost,
+    Quick,
+    Full,
+    Heap,
+    Copied,
+    DeviceUsage(u8),
+    Readings(u8),
+}
+
+struct Bucket {
+    /// Its place in time, and the kills for memory so far: each change of those stays.
+    key: (u64, u64),
+    highest_value: u64,
+    /// Those that have not been passed on yet.
+    highest: Option<Record>,
+    last: Option<Record>,
+}
+
+/// A sample's series, time and value. Of a record that replaces the last, only that counts.
+fn classify(record: &Record) -> Option<(Series, u64, u64)> {
+    Some(match record {
+        Record::Machine(machine) => (Series::Machine, machine.at_ns, !machine.available_bytes),
+        Record::Untraced(_) => (Series::Untraced, 0, 0),
+        Record::Lost(..) => (Series::Lost, 0, 0),
+        Record::Resident(_, Resident::Copied(_)) => (Series::Copied, 0, 0),
+        Record::Resident(_, Resident::Heap(at_ns, heap)) => (Series::Heap, *at_ns, heap.used_bytes),
+        Record::Resident(_, Resident::Sample(sample)) => match sample.shares {
+            Some(shares) => {
+                (Series::Full, sample.at_ns, sample.rss_bytes.saturating_add(shares.private_bytes))
+            }
+            None => (Series::Quick, sample.at_ns, sample.rss_bytes),
+        },
+        Record::Gpu(_, GpuRecord::DeviceUsage { device, .. }) => {
+            (Series::DeviceUsage(*device), 0, 0)
+        }
+        Record::Gpu(_, GpuRecord::Reading { device, reading }) => {
+            (Series::Readings(*device), reading.at_ns, reading.reserved_bytes)
+        }
+        _ => return None,
+    })
+}
+
+impl Downsampler {
+    pub fn new(machine_bucket_ns: u64) -> Self {
+        Self { machine_bucket_ns, buckets: BTreeMap::new() }
+    }
+
+    /// `bucket_ns` is for the record's program. What is no sample is kept at once.
+    pub fn take(&mut self, record: Record, bucket_ns: Option<u64>, kept: &mut Vec<Record>) {
+        let Some((series, at_ns, value)) = classify(&record) else { return kept.push(record) };
+        let kills = match &record {
+            Record::Machine(machine) => {
+                let counts = machine.cgroups.iter().map(|cgroup| cgroup.oom_kills);
+                counts.chain([machine.oom_kills]).flatten().fold(0, u64::saturating_add)
+            }
+            _ => 0,
+        };
+        let key = (at_ns / bucket_ns.unwrap_or(self.machine_bucket_ns).max(1), kills);
+        match self.buckets.get_mut(&(record.program(), series)).filter(|bucket| bucket.key == key) {
+            Some(bucket) if value > bucket.highest_value => {
+                (bucket.highest_value, bucket.highest, bucket.last) = (value, Some(record), None);
+            }
+            Some(bucket) => bucket.last = Some(record),
+            None => {
+                let fresh = Bucket { key, highest_value: value, highest: None, last: None };
+                let before = self.buckets.insert((record.program(), series), fresh);
+                kept.extend(before.into_iter().flat_map(Bucket::waiting).chain([record]));
+            }
+        }
+    }
+
+    /// Passes on what waits of one program, or of none.
+    pub fn flush(&mut self, program: Option<ProgramId>, kept: &mut Vec<Record>) {
+        let all = (program, Series::Machine)..=(program, Series::Readings(u8::MAX));
+        let keys: Vec<_> = self.buckets.range(all).map(|(key, _)| *key).collect();
+        kept.extend(
+            keys.iter().filter_map(|key| self.buckets.remove(key)).flat_map(Bucket::waiting),
+        );
+    }
+}
+
+impl Bucket {
+    fn waiting(self) -> impl Iterator<Item = Record> {
+        self.highest.into_iter().chain(self.last)
+    }
+}
