@@ -17,14 +17,15 @@ pub fn is_estimated(program: &Program, pool: Pool) -> bool {
         || program.pools.get(&pool).is_some_and(|state| state.missed_releases > 0)
 }
 
-/// Two standard deviations of an amount of samples, were they taken at random. Their even spacing
-/// mostly does better.
+/// The error of a sampled amount: two standard deviations, as if the samples were taken at random.
+/// They are evenly spaced, so the real error is mostly smaller.
 pub fn sampling_error(amount: Amount) -> u64 {
     let samples = amount.blocks.min(amount.bytes / SAMPLE_BYTES);
     (2.0 * (samples as f64 + 1.0).sqrt() * SAMPLE_BYTES as f64) as u64
 }
 
-/// For differences. A damaged trace can hold any number, so this saturates.
+/// Converts bytes so that they can be subtracted. It saturates, because a damaged trace can hold
+/// any number.
 pub fn signed(bytes: u64) -> i64 {
     bytes.try_into().unwrap_or(i64::MAX)
 }

@@ -12,18 +12,19 @@ const SIGABRT: u8 = rustix::process::Signal::ABORT.as_raw() as u8;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Caveat {
     Blind(BlindSpot),
-    /// Addresses were handed out again whose release we never saw.
+    /// The number of addresses that were allocated again although no release of them was seen.
     MissedReleases(u64),
     /// There were more CUDA tensors than the reserved memory that was seen.
     ReservedUnseen,
     UntracedProcesses(u64),
     SkippedRecords(u64),
-    /// To its size limit, with so many ended processes reduced to their totals.
+    /// The trace was thinned to its size limit. This many ended processes were reduced to their
+    /// totals.
     Thinned(u64),
-    /// A table covers only so many ten-thousandths of the run.
+    /// A table covers only this share of the run, in ten-thousandths.
     PartPlayed(u32),
-    /// The root, with this pid, ran for so many seconds after its last event and did not pass the
-    /// exit hook. It has most likely become a program that cannot be recorded.
+    /// The root process ran for `seconds` after its last event and did not pass the exit hook. It
+    /// most likely called exec on a program that cannot be recorded.
     UnseenEnd {
         pid: u32,
         seconds: u64,
@@ -36,7 +37,7 @@ pub enum Caveat {
         pid: u32,
         bytes: u64,
     },
-    /// The process failed with no error that was seen, while this device had next to nothing free.
+    /// The process failed while this device was nearly full, but no out-of-memory error was seen.
     FailedOnFullGpu {
         pid: u32,
         device: u8,
@@ -45,12 +46,12 @@ pub enum Caveat {
 }
 
 impl Caveat {
-    /// For a table that covers only `share` of the run.
+    /// The caveat for a table that covers only `share` of the run.
     pub fn part_played(share: f64) -> Self {
         Self::PartPlayed((share * 1e4) as u32)
     }
 
-    /// Whether there may be a leak that it keeps us from seeing.
+    /// Whether a leak could go unnoticed because of this caveat.
     pub fn can_hide_a_leak(self) -> bool {
         use BlindSpot::{ForeignMalloc, HeapOff, PythonMemoryUnseen, Unknown};
         matches!(

@@ -86,7 +86,7 @@ impl Section {
 
 #[derive(Clone)]
 pub struct Table {
-    /// Each with its name. If all the names are empty, the table has no header.
+    /// The name and the kind of each column. If all the names are empty, the table has no header.
     pub columns: Vec<(String, Column)>,
     pub rows: Vec<Vec<Cell>>,
 }
@@ -94,13 +94,13 @@ pub struct Table {
 /// What a column holds, which decides how it is aligned and where it may be cut.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Column {
-    /// It is aligned to the right, and never cut.
+    /// A number, which is aligned to the right and never cut.
     Figure,
-    /// It may be cut at its end.
+    /// Text, which may be cut at its end.
     Text,
-    /// It may be cut at its start.
+    /// A path, which may be cut at its start.
     Path,
-    /// Source code. It gives way before any other column does.
+    /// Source code, which is cut before any other column.
     Code,
 }
 
@@ -125,7 +125,7 @@ pub struct Cell {
     pub text: String,
     /// The number that a figure is sorted by.
     pub value: Option<f64>,
-    /// The number of the site that it names, or else 0.
+    /// The number of the site that the cell names, or 0 if it names none.
     pub site: usize,
     pub tone: Tone,
 }
@@ -142,7 +142,7 @@ impl From<&str> for Cell {
     }
 }
 
-/// What is not known leaves its cell empty.
+/// An unknown value becomes an empty cell.
 impl<T: Into<Self>> From<Option<T>> for Cell {
     fn from(known: Option<T>) -> Self {
         known.map(T::into).unwrap_or_default()

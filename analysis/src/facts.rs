@@ -22,13 +22,13 @@ pub struct Facts<'a> {
     pub warnings: Warnings,
     /// How the job's first process ended.
     pub ending: Option<Ending>,
-    /// Those that the filter allows, in the order of their starting.
+    /// The processes that the filter allows, in the order in which they started.
     pub processes: Vec<Process>,
     pub gpus: Vec<GpuUsage>,
     pub growth: Growth,
     pub gpu_errors: Vec<GpuError>,
     pub retries: Vec<Retries>,
-    /// The trace's place among those of the job.
+    /// The index of this trace among the job's traces.
     pub index: usize,
     /// The first process that piled up memory, and was too short to be judged.
     unjudged: Option<u32>,
@@ -63,7 +63,7 @@ impl<'a> Facts<'a> {
             }
             facts.processes.push(Process::of(&all_sites, judged, role, trace, filter));
         }
-        // Where nothing at all was judged, the verdict itself says so.
+        // If no process was judged, the verdict already says "too short", so no caveat is needed.
         if facts.processes.iter().any(|process| process.judged != Judged::TooShort) {
             facts.warnings.caveats.extend(facts.unjudged.map(|pid| Caveat::GrewUnjudged { pid }));
         }
@@ -108,7 +108,7 @@ impl<'a> Facts<'a> {
         ProcessId::find(self.trace, self.index, pid)
     }
 
-    /// The process that stands for the job while nothing is wrong. Of equals, it is the earliest.
+    /// The process that represents the job when no finding blames one. The earliest wins a tie.
     pub fn most_prominent(&self) -> Option<&Process> {
         self.processes.iter().rev().max_by_key(|process| process.prominence())
     }

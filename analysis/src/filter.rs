@@ -6,7 +6,7 @@ use memshim_trace::pool::PoolKind;
 pub struct Filter {
     pub pid: Option<u32>,
     pub pool: Option<PoolKind>,
-    /// Whether all that imports allocate becomes one row.
+    /// Whether everything that imports allocate is folded into one row.
     pub fold_imports: bool,
     /// The most rows that a list in the JSON may have.
     pub top: Option<usize>,

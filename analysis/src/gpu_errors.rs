@@ -1,8 +1,10 @@
 //! Why did a GPU run out of memory?
 //!
-//! The request lacked so many bytes. A leak, torch's free but unusable memory, its private pools
-//! and other processes are each asked whether they hold at least that much, and a fair share of the GPU. The largest
-//! that does is the cause. If none does, the job simply needs more than there is.
+//! The shortfall is the size of the request less the GPU's free memory. There are four candidate
+//! causes: a leak, memory that torch has free but cannot use, torch's private pools, and other
+//! processes. A candidate qualifies if it holds at least the shortfall and at least `MIN_SHARE` of
+//! the GPU. The largest that qualifies is the cause. If none does, the job simply needs more memory
+//! than there is.
 
 use memshim_trace::context::ContextId;
 use memshim_trace::gpu::{Failure, Purpose};
@@ -14,10 +16,12 @@ use crate::gpu_usage::Split;
 use crate::growth::leaks::{self, Leak};
 use crate::sites::{Contents, Place, Sites};
 
-/// Every healthy job has some cache and some neighbour. To be the cause takes this share of the GPU.
+/// A cause must hold at least this share of the GPU, because a healthy job also has some cached
+/// memory and may share its GPU.
 const MIN_SHARE: f64 = 0.05;
 
-/// Without NVML, more than this share is too much to be only a context.
+/// If NVML cannot say who holds the memory that we did not see allocated, up to this share of the
+/// GPU is taken to be the CUDA context. Any more is put down to other processes.
 const MAX_CONTEXT_SHARE: f64 = 0.25;
 
 /// The latest out-of-memory error on one device of one process.
@@ -25,10 +29,10 @@ const MAX_CONTEXT_SHARE: f64 = 0.25;
 pub struct GpuError {
     pub pid: u32,
     pub device: u8,
-    /// Errors on this device in all.
+    /// The total number of errors on this device.
     pub count: u64,
     pub outcome: Outcome,
-    /// Counted from 1. `None` if no step had ever been finished.
+    /// The step of the error, counted from 1. `None` if no step had finished yet.
     pub step: Option<u64>,
     pub purpose: Purpose,
     /// `None` if the size is not known.
@@ -37,9 +41,11 @@ pub struct GpuError {
     pub segment_bytes: Option<u64>,
     pub place: Place,
     pub cause: Cause,
-    /// The device then, with the driver's own figures for used and free where there are any.
+    /// The device's memory at the error. Used and free are the driver's own figures, if it gave
+    /// any.
     pub split: Split,
-    /// Free within torch's segments, and the most of that in one piece.
+    /// The free bytes in torch's segments. `largest_gap_bytes` is the largest contiguous part of
+    /// them.
     pub reserved_free_bytes: Option<u64>,
     pub largest_gap_bytes: Option<u64>,
     pub expandable: bool,
@@ -59,13 +65,13 @@ pub enum Outcome {
 
 #[derive(Clone)]
 pub enum Cause {
-    /// With the bytes that it held on the device then.
+    /// A leak, and the bytes that it held on the device at the error.
     Leak(Box<Leak>, u64),
     Fragmentation,
     /// The pools of CUDA graphs and `MemPool`s keep memory that is free.
     PrivatePools,
-    /// With their bytes. Unless `is_certain`, those are all that the process itself has not
-    /// visibly allocated.
+    /// Other processes held `bytes`. Unless `is_certain`, that figure is all the used memory that
+    /// this process was not seen to allocate.
     OtherProcesses {
         bytes: u64,
         is_certain: bool,
@@ -83,7 +89,7 @@ pub enum Cause {
 pub struct Segment {
     pub size: u64,
     pub free_bytes: u64,
-    /// Offset, size, and the row of `alive` that it belongs to.
+    /// The offset and size of each piece, and the index of its row in `GpuError::alive`.
     pub pieces: Vec<(u64, u64, Option<usize>)>,
 }
 
@@ -173,7 +179,7 @@ fn explain(sites: &Sites<'_>, gpu: &Gpu, post_mortem: &PostMortem) -> GpuError {
             Some(ExitKind::Exit(_) | ExitKind::Signal(_) | ExitKind::Vanished) => Outcome::Fatal,
             None => Outcome::Open,
         },
-        step: post_mortem.ticks.best().map(|signal| post_mortem.ticks.ticks(signal) + 1),
+        step: post_mortem.ticks.best().map(|source| post_mortem.ticks.ticks(source) + 1),
         purpose: failure.purpose,
         asked_bytes: Some(request.size).filter(|bytes| *bytes > 0),
         segment_bytes: failure.segment_bytes.filter(|bytes| *bytes > request.size),
@@ -209,8 +215,8 @@ fn leak(
             let (_, most) = leak.parts.iter().find(|(part, _)| *part == pool)?;
             let same_line = |place: &Place| place.line() == leak.place.line();
             let held = alive.rows.iter().find(|row| same_line(&row.place))?.amount.bytes;
-            // A loop that fills the GPU and is followed by one huge request is no leak, nor is one
-            // whose blocks were freed again.
+            // Two cases are not leaks: growth that was not seen across steps and is followed by one
+            // huge request, and growth whose blocks were freed again before the error.
             let is_ordinary = leak.per_step.is_some() || asked_bytes <= held / 2;
             (is_ordinary && held >= most.bytes - most.bytes / 5).then_some((leak, held))
         });
@@ -226,7 +232,8 @@ fn choose_cause(
     let asked_bytes = failure.request.size.max(failure.segment_bytes.unwrap_or(0));
     let sees_allocator = split.reserved > 0 || failure.free_and_total.is_some();
     match (failure.purpose, split.used.zip(split.free)) {
-        // A process without a context has nothing on the GPU, so all that is in use is others'.
+        // A process without a context has nothing on the GPU, so other processes hold all that is
+        // used.
         (Purpose::Context, Some((bytes, free))) if bytes > free => {
             Cause::OtherProcesses { bytes, is_certain: true }
         }
@@ -265,7 +272,8 @@ fn cause(
     sufficient.max_by_key(|(bytes, _)| *bytes).map_or(Cause::Peak, |(_, cause)| cause)
 }
 
-/// torch did not ask the driver. What it has reserved is then all the room there was.
+/// The cause when torch refused the request without asking the driver. The memory that torch had
+/// reserved then counts as the whole capacity.
 fn limited(
     asked_bytes: u64,
     split: &Split,

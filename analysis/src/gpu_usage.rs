@@ -1,7 +1,7 @@
 //! What is each GPU's used memory made of?
 //!
-//! The hooks give what the process has allocated, exactly. NVML gives the GPU's used memory and
-//! the process's share, ten times a second. What lies between the two is the context.
+//! The hooks give exactly what the process has allocated. NVML gives the GPU's used memory and the
+//! process's share of it, ten times a second. That share less the allocations is the CUDA context.
 
 use memshim_trace::coverage::BlindSpot;
 use memshim_trace::gpu::{DeviceUsage, Reading};
@@ -14,26 +14,27 @@ use crate::programs::text_of;
 /// A GPU, as seen from the process that took most of it.
 pub struct GpuUsage {
     pub pid: u32,
-    /// That process's number for it.
+    /// The GPU's device number in that process.
     pub device: u8,
-    /// nvidia-smi's number for it.
+    /// The GPU's index in nvidia-smi.
     pub index: Option<u32>,
     pub uuid: Option<[u8; 16]>,
     pub name: Option<String>,
-    /// Events were lost.
+    /// Whether the figures are inexact, because events were lost or releases were missed.
     pub estimated: bool,
-    /// When the process had reserved most.
+    /// The GPU's memory at the moment when the process had reserved the most.
     pub peak: Split,
     pub end: Split,
 }
 
-/// Bytes. Those that are known add up to `used`, from `tensors` to `unattributed`.
+/// A GPU's memory at one moment, in bytes. The known parts, from `tensors` to `unattributed`, add
+/// up to `used`. `siblings` lies within `other_processes`.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Split {
     pub at_ns: u64,
     pub reserved: u64,
     pub tensors: u64,
-    /// Segments with no tensor in them, and the free parts of the others.
+    /// The segments that hold no tensor. `fragmented` is the free part of the other segments.
     pub cached: Option<u64>,
     pub fragmented: Option<u64>,
     /// What is free in the pools of CUDA graphs and `MemPool`s.
@@ -41,7 +42,7 @@ pub struct Split {
     pub other_libraries: u64,
     pub context: Option<u64>,
     pub other_processes: Option<u64>,
-    /// The part of that which the job's other processes are known to have.
+    /// The part of `other_processes` that is known to belong to this job.
     pub siblings: u64,
     /// The sum of the parts that are not known one by one.
     pub unattributed: Option<u64>,
@@ -51,7 +52,7 @@ pub struct Split {
     pub is_adjusted: bool,
 }
 
-/// The fullest first.
+/// The usage of each GPU, the one with the most reserved memory first.
 pub fn of(trace: &Trace, pid: Option<u32>) -> Vec<GpuUsage> {
     let programs =
         trace.programs.iter().filter(|program| pid.is_none_or(|pid| pid == program.identity.pid));
@@ -96,7 +97,8 @@ impl Split {
             .saturating_sub(usage.outside_tensor_bytes);
         let default_pool = usage.segment_bytes.saturating_sub(usage.private_segment_bytes);
         let fragmented = usage.busy_segment_bytes.checked_sub(in_default_pool);
-        // With no segment at all, the allocator has a source that we do not know.
+        // If no segment was seen at all, the allocator takes its memory from a source that we do
+        // not see.
         let sees_cache = fragmented.is_some()
             && !is_blind(BlindSpot::PoolCache)
             && (usage.segment_bytes > 0 || !gpu.has_unseen_segments);
@@ -138,14 +140,16 @@ impl Split {
     }
 }
 
-/// Best is a reading with just as much reserved: the one in force then, or else the next.
+/// The NVML reading to use for `usage`: the one just before it or just after it. A reading with the
+/// same reserved bytes is preferred, and otherwise the nearer in time.
 fn nearest(readings: &[Reading], usage: DeviceUsage) -> Option<&Reading> {
     let sane = || readings.iter().filter(|reading| reading.used_bytes >= reading.reserved_bytes);
     let mut around = [
         sane().rfind(|reading| reading.at_ns <= usage.at_ns),
         sane().find(|reading| reading.at_ns > usage.at_ns),
     ];
-    // The one in force may be from before memory was taken that we did not see.
+    // The earlier reading may predate memory that was taken unseen, so the later one is tried
+    // first.
     if usage.outside_tensor_bytes > 0 {
         around.reverse();
     }
@@ -158,9 +162,9 @@ fn nearest(readings: &[Reading], usage: DeviceUsage) -> Option<&Reading> {
 #[derive(Clone, Copy, PartialEq)]
 pub enum NvmlGap {
     NoAnswer,
-    /// It did not tell this process from the others.
+    /// NVML did not tell this process from the others.
     NoProcess,
-    /// It has no reading of the very moment.
+    /// NVML has no reading of that exact moment.
     NoReading,
 }
 

@@ -16,7 +16,7 @@ pub fn read_trace(path: &Path, progress: &dyn Fn(u64)) -> Result<Trace, OpenErro
     if path == Path::new("-") {
         return read_stream(Path::new("/dev/stdin"));
     }
-    // A pipe can be read only once, so it must not be opened just to look at it.
+    // A pipe can be read only once, so it must not be opened just to check for gzip.
     if !path.metadata()?.is_file() || is_gzipped(&mut BufReader::new(File::open(path)?))? {
         return read_stream(path);
     }
@@ -36,7 +36,8 @@ fn read_stream(path: &Path) -> Result<Trace, OpenError> {
     }
 }
 
-/// Ends where the packed data is cut or damaged, so that the trace is read as far as it is whole.
+/// A reader that reports the end of the file where the gzip stream is cut or damaged, so that the
+/// intact part of the trace can still be read.
 struct UpToDamage<R>(R);
 
 impl<R: Read> Read for UpToDamage<R> {

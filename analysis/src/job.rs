@@ -15,7 +15,7 @@ use crate::{Filter, Process, ProcessId, Summary, read_trace};
 
 pub struct Job {
     pub filter: Filter,
-    /// They are in the order in which their paths were given.
+    /// One summary for each trace, in the order in which the paths were given.
     pub summaries: Vec<(PathBuf, Summary)>,
     /// The index of the trace in the worst trouble, and that trace.
     worst: (usize, Trace),
@@ -39,8 +39,8 @@ impl Job {
         Self::open_with(paths, filter, |path| read_trace(path, &|_| {}), |judge| judge())
     }
 
-    /// As [`Self::open`], for a caller that shows progress. It `read`s each file itself, and `run`s
-    /// the judging of it.
+    /// Like [`Self::open`], for a caller that shows progress. `read` reads each file, and `run`
+    /// calls the closure that judges it.
     pub fn open_with(
         paths: &[impl AsRef<Path>],
         filter: Filter,
@@ -90,7 +90,7 @@ impl Job {
         })
     }
 
-    /// The processes of each rank, in the order of their starting. Its workers are among them.
+    /// The processes of each rank, including its workers, in the order in which they started.
     pub fn ranks(&self) -> BTreeMap<u32, Vec<(ProcessId, &Process)>> {
         let mut ranks = BTreeMap::<_, Vec<_>>::new();
         for (id, process) in self.processes() {

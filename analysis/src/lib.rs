@@ -6,8 +6,8 @@
 //!
 //! The measurements are `sites`, `tensors`, `pools`, `gpu_usage`, `growth`, `gpu_errors`,
 //! `resident` and `caveats`. Each kind of finding is a file in `findings`, which has its JSON and
-//! its wording. Nothing here prints: text comes as a [`document::Document`], and JSON as the types in
-//! `json`.
+//! its wording. Nothing here prints: text comes as a [`document::Document`], and JSON as the types
+//! in `json`.
 
 #![forbid(unsafe_code)]
 

@@ -17,16 +17,16 @@ pub struct Room {
     pub free_bytes: u64,
 }
 
-/// If the leak goes on at its rate, and nothing else changes.
+/// When a leak will reach a limit, if it goes on at its rate and nothing else changes.
 #[derive(Clone, Copy)]
 pub struct Outlook {
     pub room: Room,
-    /// From the end of its growth.
+    /// The time until the limit is reached, counted from the end of the growth that was seen.
     pub seconds: f64,
     pub step: Option<u64>,
 }
 
-/// Under the tighter of the two limits.
+/// The room under the cgroup's limit or in the machine's RAM, whichever leaves less.
 pub fn host_room(machine: &Machine, cgroup: CgroupId) -> Room {
     let ram = Room {
         limit: Limit::Ram,

@@ -13,18 +13,18 @@ pub struct PoolSummary {
     pub pool: Pool,
     /// Events of this pool were lost or cannot be seen, so no figure here is exact.
     pub estimated: bool,
-    /// A block may be a sample that stands for many.
+    /// Whether a recorded block may be a sample that stands for many.
     pub is_sampled: bool,
-    /// The pool that its bytes are counted in too.
+    /// The outer pool, which counts this pool's bytes too.
     pub inside: Option<Pool>,
-    /// Whether its contents are worth a table without being asked for.
+    /// Whether the pool matters enough to get a table of its contents by default.
     pub is_primary: bool,
     pub allocated: Amount,
     pub peak_bytes: u64,
     pub peak_ns: u64,
     /// The step that the peak fell in, counted from 1. `None` after the last, or with no steps.
     pub peak_step: Option<u64>,
-    /// For a pool of tensors.
+    /// The tensors alive at the peak, if this is a pool of tensors.
     pub peak_tensors: Option<Alive>,
     pub peak: Contents,
     pub live: Contents,
@@ -39,7 +39,7 @@ pub struct Span {
     pub low_bytes: u64,
     pub high_bytes: u64,
     pub end_bytes: u64,
-    /// Those that have ended by its end.
+    /// The number of steps that had ended by `end_ns`.
     pub steps: u64,
 }
 
@@ -60,7 +60,7 @@ impl PoolSummary {
         })
     }
 
-    /// Its highest level in each of `count` equal stretches of time.
+    /// The pool's highest level in each of `count` equal stretches of time.
     pub fn over_time(&self, count: usize) -> Vec<u64> {
         let Some((first, last)) = self.timeline.first().zip(self.timeline.last()) else {
             return Vec::new();
@@ -79,7 +79,8 @@ impl PoolSummary {
     }
 }
 
-/// `programs` are those of one process. An exec frees everything, so what is live is the last's.
+/// Summarizes the pools of one process, given its `programs`. An exec frees everything, so the live
+/// blocks are those of the last program.
 pub fn of(programs: &[Sites<'_>], fold_imports: bool) -> Vec<PoolSummary> {
     let present: BTreeSet<_> =
         programs.iter().flat_map(|sites| sites.program.pools.keys().copied()).collect();
@@ -112,7 +113,8 @@ pub fn of(programs: &[Sites<'_>], fold_imports: bool) -> Vec<PoolSummary> {
             PoolKind::Pinned => bytes > heap_bytes / 10,
             PoolKind::Python => own_bytes > (heap_bytes / 10).max(4 << 20),
             PoolKind::Mmap => own_bytes.saturating_sub(python_bytes) > heap_bytes,
-            // Which line happened to make torch take a segment says little.
+            // It says little which line happened to make torch reserve a segment, so this pool is
+            // primary only if the device has no pool of tensors.
             PoolKind::CudaReserved => !pool.inner().is_some_and(|inner| present.contains(&inner)),
             PoolKind::Unknown => false,
         };
@@ -128,8 +130,8 @@ fn summarize(programs: &[Sites<'_>], pool: Pool, fold_imports: bool) -> Option<P
     let last = programs.last()?;
     let peak_tensors =
         pool.kind.holds_tensors().then(|| Alive::of(peaked, pool, When::Peak).ok()).flatten();
-    let step_by_history = peaked.program.steps().and_then(|(signal, steps)| {
-        Some(peak.ticks_before_peak(signal)? + 1).filter(|step| *step <= steps)
+    let step_by_history = peaked.program.steps().and_then(|(source, steps)| {
+        Some(peak.ticks_before_peak(source)? + 1).filter(|step| *step <= steps)
     });
     Some(PoolSummary {
         pool,
@@ -154,8 +156,8 @@ pub(crate) fn timeline(program: &Program, pool: Pool) -> impl Iterator<Item = Sp
         Span { start_ns: at, end_ns: at, low_bytes: 0, high_bytes: 0, end_bytes: 0, steps: 0 };
     let spans =
         program.history.points().iter().scan((0, 0u64), move |(live_bytes, steps), point| {
-            let signal = program.ticks.best().filter(|_| !point.teardown);
-            *steps = steps.saturating_add(signal.map_or(0, |signal| point.ticks(signal)));
+            let source = program.ticks.best().filter(|_| !point.teardown);
+            *steps = steps.saturating_add(source.map_or(0, |source| point.ticks(source)));
             let (low_bytes, high_bytes) =
                 match point.pools.iter().find(|change| change.pool == pool) {
                     Some(change) => {

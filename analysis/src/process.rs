@@ -41,24 +41,25 @@ pub struct Process {
     /// `None` if the parent is not in the trace.
     pub parent: Option<u32>,
     pub started_ns: u64,
-    /// After its last exec.
+    /// The command line after the process's last exec.
     pub command: Vec<String>,
     pub ending: Option<Ending>,
     /// Whether "live" is at the end of a Python script, and not at the last event.
     pub script_ended: bool,
     pub peak_rss_bytes: Option<u64>,
-    /// Samples of its resident memory, each with its time.
+    /// Samples of the process's resident memory, as `(at_ns, bytes)`.
     pub rss: Vec<(u64, u64)>,
     pub resident: Option<RssBreakdown>,
     pub steps: Option<(StepSource, u64)>,
     pub judged: Judged,
     role: Role,
-    /// Each pool before the one that lies inside it.
+    /// An outer pool comes before the pool that lies inside it.
     pub pools: Vec<PoolSummary>,
 }
 
 impl Process {
-    /// `programs` are its own, in order. The last one was `judged` in that `role`.
+    /// `programs` are those of one process, in order. `judged` and `role` describe the last of
+    /// them.
     pub(crate) fn of(
         programs: &[Sites<'_>],
         judged: Judged,
@@ -96,7 +97,8 @@ impl Process {
         }
     }
 
-    /// Mappings may be untouched, so they count only where they are telling.
+    /// The pool with the highest peak. Mappings may never be touched, so they count only if they
+    /// are a primary pool.
     pub fn largest_pool(&self) -> Option<&PoolSummary> {
         let counts = |pool: &&PoolSummary| pool.is_primary || pool.pool.kind != PoolKind::Mmap;
         self.pools.iter().rev().filter(counts).max_by_key(|pool| pool.peak_bytes)
@@ -106,7 +108,8 @@ impl Process {
         self.largest_pool().map_or(0, |pool| pool.peak_bytes)
     }
 
-    /// With nothing wrong in any, the greatest by this key is the process that stands for the job.
+    /// A sort key. If no finding blames a process, the one with the greatest key represents the
+    /// job.
     pub(crate) fn prominence(&self) -> impl Ord + use<> {
         let has_tensors = self.pools.iter().any(|pool| pool.pool.kind.holds_tensors());
         (has_tensors, self.role != Role::Tool, self.largest_peak_bytes())
@@ -116,7 +119,8 @@ impl Process {
         self.largest_peak_bytes() < MINOR_BYTES
     }
 
-    /// The pools whose contents say most, the larger first. Tensors lead unless they are dwarfed.
+    /// The primary pools, largest first. A pool of tensors counts as ten times its size, so that it
+    /// leads unless it is tiny.
     pub fn primary_pools(&self) -> Vec<&PoolSummary> {
         let weight = |pool: &PoolSummary| {
             pool.peak_bytes.saturating_mul(if pool.pool.kind.holds_tensors() { 10 } else { 1 })

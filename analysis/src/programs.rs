@@ -55,7 +55,7 @@ pub fn live_bytes_at(program: &Program, pool: Pool, at_ns: u64) -> u64 {
         .map_or(0, |change| change.live.bytes)
 }
 
-/// When the program ended, or else when it last showed life.
+/// When the program ended or, if that is not known, the time of its last event or sample.
 pub fn end_ns(program: &Program) -> u64 {
     let last_sample_ns = program.samples.last().map_or(0, |sample| sample.at_ns);
     program

@@ -29,10 +29,10 @@ impl From<Pool> for PoolFields {
 #[derive(Clone, Serialize, JsonSchema)]
 pub struct FrameRow {
     pub file: String,
-    /// It is null for machine code without debugging information.
+    /// The line number, or null for machine code without debugging information.
     pub line: Option<u32>,
     pub function: String,
-    /// Only a frame of machine code has this, and its address within that library.
+    /// The library of a frame of machine code. `offset` is the address within it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub library: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -97,9 +97,9 @@ impl From<Option<&Place>> for PlaceFields {
 /// What keeps a line's blocks alive.
 #[derive(Clone, Serialize, JsonSchema)]
 pub struct HolderRow {
-    /// It is written as in Python, with `[*]` for every element.
+    /// The path of references as written in Python, with `[*]` for every element.
     pub path: String,
-    /// How it holds them, such as `autograd graph`, or else the class of the container.
+    /// The kind of holder, such as `autograd graph`, or else the class of the container.
     pub kind: String,
     /// The function whose variable the path begins with.
     pub function: Option<String>,

@@ -26,9 +26,9 @@ pub struct Summary {
     /// The command line of the job's first process, and how that ended.
     pub command: Vec<String>,
     pub ending: Option<Ending>,
-    /// The best source of steps that any process had, and the most steps by it.
+    /// The best step source that any process had, and the highest count of steps from it.
     pub steps: Option<(StepSource, u64)>,
-    /// They are in the order of their starting.
+    /// The processes, in the order in which they started.
     pub processes: Vec<Process>,
     pub gpus: Vec<GpuUsage>,
     /// The worst comes first.
@@ -39,7 +39,7 @@ pub struct Summary {
 }
 
 impl Summary {
-    /// `index` is the trace's place among those of its job.
+    /// `index` is the trace's index among its job's traces.
     pub fn of(trace: &Trace, index: usize, filter: Filter) -> Self {
         let symbols = Symbols::of(trace);
         let facts = Facts::of(trace, &symbols, index, filter);
@@ -97,7 +97,7 @@ impl Summary {
         with_pid.max_by_key(|process| process.prominence())
     }
 
-    /// The fastest comes first.
+    /// The leaks, fastest first.
     pub fn leaks(&self) -> impl Iterator<Item = &Leak> {
         self.findings.iter().filter_map(|found| match &found.evidence {
             Evidence::Leak(leak) => Some(&**leak),
@@ -134,7 +134,7 @@ impl Summary {
         (largest.is_some(), worst.map(Finding::badness), largest)
     }
 
-    /// For showing its findings and tables with at most so many `rows`.
+    /// The settings for showing this summary's findings, with at most `rows` rows in a table.
     pub fn view(&self, rows: usize) -> View<'_> {
         let leaks = self.leaks().filter(|leak| Some(leak.process.pid) == self.main_pid);
         let lines = leaks.flat_map(|leak| std::iter::once(leak).chain(&leak.others));

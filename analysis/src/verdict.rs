@@ -24,14 +24,15 @@ pub enum Doubt {
     /// The memory that was asked about was not all recorded.
     NotRecorded,
     TooShort,
-    /// A leak could hide in what this says was not seen.
+    /// A leak could hide in the part of the run that this caveat says was not seen.
     Blind(Caveat),
     /// The budget lies within the error of a sampled figure.
     TooClose,
 }
 
 impl LeakVerdict {
-    /// For a trace in which no leak was found, and whose main process was `judged` so far.
+    /// The verdict for a trace in which no leak was found. `judged` says how much of its main
+    /// process could be checked.
     pub(crate) fn without_leaks(judged: Judged, warnings: &Warnings, all: &[Process]) -> Self {
         let too_short = (judged == Judged::TooShort).then_some(Doubt::TooShort);
         let blind = warnings.hiding_place().map(Doubt::Blind);
@@ -56,7 +57,7 @@ impl LeakVerdict {
 }
 
 impl Doubt {
-    /// The doubt that hangs over every question, if the trace does not have the whole run.
+    /// The doubt that applies to every question if the trace does not have the whole run.
     pub(crate) fn about_trace(warnings: &Warnings, processes: &[Process]) -> Option<Self> {
         let is_untraced = |caveat: &Caveat| matches!(caveat, Caveat::UntracedProcesses(_));
         let has_ended = processes.iter().all(|process| process.ending.is_some());

@@ -138,7 +138,7 @@ pub enum JsonCommand {
     Check,
 }
 
-/// What follows `memanalyze` in the example of each command.
+/// Each command, with the arguments of the example in its help.
 const EXAMPLES: [(&str, &str); 16] = [
     ("run", "-o job.bin -- python train.py --epochs 3"),
     ("live", "trace.bin --at step:3"),
@@ -158,7 +158,7 @@ const EXAMPLES: [(&str, &str); 16] = [
     ("completions", "bash > ~/.local/share/bash-completion/completions/memanalyze"),
 ];
 
-/// With an example in each command's help.
+/// The command-line parser, with an example added to each command's help.
 pub fn command() -> clap::Command {
     EXAMPLES.into_iter().fold(<Cli as clap::CommandFactory>::command(), |all, (name, rest)| {
         all.mut_subcommand(name, |one| {
@@ -241,7 +241,7 @@ pub struct Run {
     pub command: Vec<OsString>,
 }
 
-/// What the summary and every table take.
+/// The options that the summary and every table take.
 #[derive(Args)]
 pub struct Table {
     /// Rows in each table [default: a screenful, and all with --json]

@@ -1,7 +1,7 @@
-//! Damages a real trace behind its checksums, and has every command read it. None may panic, and in
-//! a test's build an overflow is a panic too.
+//! Damages the records of a real trace, keeps its checksums valid, and has the commands read it. No
+//! command may panic, and in a test build an overflow is a panic too.
 //!
-//! `FUZZ_CASES=20000 cargo test -p memanalyze fuzz` goes on for longer.
+//! `FUZZ_CASES=20000 cargo test -p memanalyze fuzz` runs more cases.
 
 use std::os::fd::OwnedFd;
 use std::path::Path;
@@ -32,7 +32,7 @@ const COMMANDS: [&str; 14] = [
     "gpus TRACE",
 ];
 
-/// One of the numbers in a record's encoding becomes another, often an extreme one.
+/// Replaces one of the numbers in a record's encoding with another, often an extreme one.
 fn mutated(record: &Record, chance: &mut fastrand::Rng) -> Option<Record> {
     let mut bytes = postcard::to_stdvec(record).ok()?;
     let start = chance.usize(..bytes.len());
@@ -53,7 +53,7 @@ fn damaged(mut records: Vec<Record>, chance: &mut fastrand::Rng) -> Vec<u8> {
     let tags: Vec<_> =
         records.iter().map(|record| postcard::to_stdvec(record).unwrap()[0]).collect();
     for _ in 0..chance.usize(1..12) {
-        // The rare kinds of record get their share too.
+        // Half of the time the record is chosen by its kind, so that rare kinds are damaged too.
         let (first, tag) =
             (chance.usize(..records.len()), chance.u8(..=tags.iter().copied().max().unwrap()));
         let has_tag = |at: &usize| tags[*at] == tag;
@@ -90,7 +90,7 @@ fn run(command: &str, folder: &Path) -> anyhow::Result<u8> {
     crate::dispatch(Cli::parse_from(["memanalyze".into()].into_iter().chain(words)))
 }
 
-/// While it lasts, what the commands print goes nowhere.
+/// Sends standard output and standard error to /dev/null until it is dropped.
 struct Quiet([OwnedFd; 2]);
 
 impl Quiet {

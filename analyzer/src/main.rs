@@ -17,7 +17,7 @@ use commands::tensors::{Question, answer};
 
 const CHECK_FAILED: u8 = 1;
 
-/// Bad usage or unreadable input.
+/// The exit code for bad usage or unreadable input.
 const TROUBLE: u8 = 2;
 
 fn main() -> ExitCode {

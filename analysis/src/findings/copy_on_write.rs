@@ -17,7 +17,7 @@ pub struct CopyOnWrite {
     pub workers: Vec<WorkerCopies>,
 }
 
-/// Its `bytes` are what one worker copied. Its place is the parent's line that made most of that.
+/// One worker. `bytes` is what it copied, and the site is the parent's line that made most of it.
 #[derive(Serialize, JsonSchema)]
 pub struct WorkerCopies {
     #[serde(flatten)]

@@ -1,4 +1,4 @@
-//! A line's blocks pile up until Python's collector of cycles frees them.
+//! A line's blocks pile up until Python's cyclic garbage collector frees them.
 
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -12,7 +12,7 @@ use crate::sites::Place;
 use crate::words::units::{counted, size};
 use crate::{Facts, words};
 
-/// Its `bytes` are what the largest collection freed.
+/// A reference cycle. `bytes` is what the largest collection freed.
 #[derive(Serialize, JsonSchema)]
 pub struct ReferenceCycle {
     #[serde(flatten)]

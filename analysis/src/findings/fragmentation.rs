@@ -1,4 +1,4 @@
-//! The heap grows although what is in it does not.
+//! The heap grows although the bytes in use do not.
 
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -15,14 +15,15 @@ use crate::{Facts, words};
 const ADVICE: &str = "Set MALLOC_MMAP_THRESHOLD_=65536, so that large blocks go back to the kernel when they are \
      freed. Or write the small results into one tensor that is made before the loop.";
 
-/// Its `bytes` are what the holes gained. Its place is the line that is kept in the holes.
+/// A fragmented heap. `bytes` is the growth of its holes, and the site is the line whose small
+/// blocks pin them.
 #[derive(Serialize, JsonSchema)]
 pub struct HeapFragmentation {
     #[serde(flatten)]
     pub diagnosis: Diagnosis,
     pub bytes_per_step: Option<u64>,
     pub bytes_per_second: u64,
-    /// What that line itself gains.
+    /// The growth of that line's own blocks.
     pub site_bytes_per_step: Option<u64>,
     pub holder: Option<HolderRow>,
     #[serde(skip)]

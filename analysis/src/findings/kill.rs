@@ -22,11 +22,11 @@ pub struct Kill {
     pub process: ProcessId,
     pub seconds: f64,
     pub signal: Option<String>,
-    /// Whether it was for want of memory. It is null if that cannot be known.
+    /// Whether the process was killed for lack of memory, or null if that cannot be known.
     pub out_of_memory: Option<bool>,
-    /// The highest sample of its last seconds.
+    /// The highest sample of RSS in the process's last seconds.
     pub rss_bytes: Option<u64>,
-    /// The limit under which there was least room then.
+    /// The limit that left the least room in those seconds.
     pub limit: Option<Limit>,
     pub limit_bytes: Option<u64>,
     pub free_bytes: Option<u64>,
@@ -38,7 +38,7 @@ pub struct Kill {
     other_growth: Vec<&'static str>,
 }
 
-/// The line of any process that gained most in the last stretch.
+/// The line, in any process, that gained the most memory in the time leading up to the kill.
 #[derive(Serialize, JsonSchema)]
 pub struct GrowingRow {
     #[serde(flatten)]
@@ -49,12 +49,12 @@ pub struct GrowingRow {
     pub place: PlaceFields,
 }
 
-/// A kill for memory, as a row of `diagnoses`. Its `bytes` are the last sample of RSS.
+/// An out-of-memory kill, as a row of `diagnoses`. `bytes` is the RSS just before the kill.
 #[derive(Serialize, JsonSchema)]
 pub struct KillDiagnosis {
     #[serde(flatten)]
     pub diagnosis: Diagnosis,
-    /// It is always `killed`.
+    /// Always `killed`.
     pub cause: &'static str,
     pub evidence: String,
     pub fatal: bool,

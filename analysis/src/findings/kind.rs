@@ -1,4 +1,4 @@
-//! What every kind of finding has to say of itself.
+//! The trait that every kind of finding implements.
 
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -13,7 +13,7 @@ use crate::sites::Place;
 pub enum Severity {
     /// Something was checked, and is fine.
     Ok,
-    /// Something may need a look, or could not be told.
+    /// Something may need attention, or could not be determined.
     Warning,
     /// Memory grows or is wasted.
     Problem,
@@ -46,12 +46,12 @@ pub trait Kind {
     /// The finding in full. The first section gets the tone of the severity.
     fn describe(&self, view: &View<'_>) -> Document;
 
-    /// Of two findings of one kind, the one that weighs more is the worse.
+    /// Ranks findings of one kind: the greater the weight, the worse the finding.
     fn weight(&self) -> u64 {
         0
     }
 
-    /// The process that it is about.
+    /// The process that the finding is about.
     fn pid(&self) -> Option<u32> {
         None
     }
@@ -66,7 +66,8 @@ pub trait Kind {
         None
     }
 
-    /// How many findings of this kind a page with tables of `rows` shows in full, and how many at all.
+    /// How many findings of this kind are shown in full, and how many are shown at all, on a page
+    /// whose tables have `rows` rows.
     fn how_many(&self, rows: usize) -> (usize, usize) {
         (3, rows)
     }

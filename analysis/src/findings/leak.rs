@@ -1,4 +1,4 @@
-//! A line keeps more and more. `growth::leaks` says how that is found.
+//! A line keeps more and more memory. `growth::leaks` says how that is detected.
 
 use memshim_trace::pool::{Amount, Pool, PoolKind};
 use schemars::JsonSchema;
@@ -34,7 +34,7 @@ pub struct Leak {
     pub bytes_per_step: Option<u64>,
     pub tensors_per_step: Option<f64>,
     pub bytes_per_second: u64,
-    /// The place is known only for a sample of the blocks.
+    /// Whether the site is known only from a sample of the blocks.
     pub site_is_sampled: bool,
     pub holder: Option<HolderRow>,
     pub advice: &'static str,
@@ -52,7 +52,7 @@ pub struct Leak {
 pub struct OutlookRow {
     pub limit: Limit,
     pub limit_bytes: u64,
-    /// They count from the end of the growth that was seen.
+    /// The time until the limit is reached, counted from the end of the growth that was seen.
     pub seconds: f64,
     pub step: Option<u64>,
 }

@@ -1,7 +1,7 @@
-//! Findings: what is wrong with a job, and what could not be told.
+//! Findings: what is wrong with a job, and what could not be determined.
 //!
-//! Each kind is a file here that implements [`Kind`], and a line in the table below. Every output
-//! shows the one list that comes of that, worst first.
+//! Each kind of finding has a file here that implements [`Kind`], and a line in the `kinds!` table
+//! below. Every output shows the same list of findings, worst first.
 
 mod kind;
 
@@ -126,7 +126,8 @@ impl Finding {
         document
     }
 
-    /// Only its first sentence, and the way to the rest.
+    /// The finding's first section without its details, and the site and pid by which to look it
+    /// up.
     fn describe_briefly(&self, view: &View<'_>) -> Option<Section> {
         let mut section = self.describe(view).into_iter().next()?;
         section.parts.clear();
@@ -137,7 +138,8 @@ impl Finding {
     }
 }
 
-/// Shows `findings` in order. Of many of one kind, the later ones are shortened and then left out.
+/// Shows `findings` in order. If there are many of one kind, the later ones are shortened, and the
+/// last are left out.
 pub fn describe<'a>(findings: impl IntoIterator<Item = &'a Finding>, view: &View<'_>) -> Document {
     let (findings, mut document): (Vec<_>, _) = (findings.into_iter().collect(), Vec::new());
     for alike in findings.chunk_by(|a, b| a.kind == b.kind) {

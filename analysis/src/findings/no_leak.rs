@@ -1,4 +1,4 @@
-//! The verdict where no leak was found: either there is none, or that could not be told.
+//! The verdict when no leak was found: either there is none, or the trace cannot show it.
 
 use schemars::JsonSchema;
 use serde::Serialize;

@@ -13,7 +13,7 @@ use crate::sites::{Place, Row};
 use crate::words::units::{count, counted, duration, seconds, size};
 use crate::{Facts, words};
 
-/// The last error on one device of one process. Its `bytes` are the size that was asked for.
+/// The last error on one device of one process. `bytes` is the size that was requested.
 #[derive(Serialize, JsonSchema)]
 pub struct OutOfMemory {
     #[serde(flatten)]
@@ -21,7 +21,8 @@ pub struct OutOfMemory {
     pub cause: &'static str,
     /// Why that is the cause, as a sentence.
     pub evidence: String,
-    /// It is null while the job runs, and has not used the device since.
+    /// Whether the job failed after the error. Null if it still runs and has not used the device
+    /// since.
     pub fatal: Option<bool>,
     /// The whole segment that torch asked the driver for, if that is more than `bytes`.
     pub segment_bytes: Option<u64>,
@@ -51,7 +52,7 @@ pub struct AliveRow {
 }
 
 impl OutOfMemory {
-    /// Such as "a true peak".
+    /// The cause in a few words, such as "a true peak".
     pub fn cause_in_words(&self) -> &'static str {
         cause(&self.detail).0
     }

@@ -1,4 +1,4 @@
-//! A line grows and is released, again and again. Only the user knows whether that is meant.
+//! A line's memory grows and is released repeatedly. Only the user knows whether that is intended.
 
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -10,14 +10,15 @@ use crate::site_table::View;
 use crate::words::units::{counted, duration, size};
 use crate::{Facts, ProcessId, growth, words};
 
-/// Its rate and its period are either both in steps or both in seconds.
+/// Growth that is released repeatedly. The rate and the period are both in steps or both in
+/// seconds.
 #[derive(Serialize, JsonSchema)]
 pub struct Recurring {
     #[serde(flatten)]
     pub process: ProcessId,
     #[serde(flatten)]
     pub pool: PoolFields,
-    /// The most that it had gained before a release.
+    /// The most that the line gained before a release.
     pub bytes: u64,
     pub times: usize,
     pub bytes_per_step: Option<u64>,

@@ -1,4 +1,9 @@
-//! Which lines' blocks pile up until Python's collector of cycles frees them?
+//! Which lines' blocks pile up until Python's cyclic garbage collector frees them?
+//!
+//! The trace says what each collection freed, by context. Those amounts are summed by pool and
+//! site, up to the end of the script. A site is reported if at least two collections each freed a
+//! large amount of its blocks, and if the collections lie at least two steps apart on average,
+//! where there are steps. Sites whose blocks are held by the same cycle become one finding.
 
 use std::collections::HashMap;
 
@@ -8,7 +13,8 @@ use memshim_trace::pool::{Amount, Pool};
 use super::holder::{self, Holder, Kind};
 use crate::sites::{Place, Sites};
 
-/// A collection that frees less, or less than a twentieth of the pool's peak, costs nothing.
+/// A collection is negligible if it frees less than this, or less than a twentieth of the pool's
+/// peak.
 const MIN_BYTES: u64 = 4 << 20;
 const MIN_COLLECTIONS: usize = 2;
 
@@ -20,12 +26,13 @@ pub struct Cycle {
     pub pid: u32,
     pub pool: Pool,
     pub place: Place,
-    /// `None` unless a scan caught the cycle itself.
+    /// The cycle that holds the blocks. `None` unless a holder scan caught it before it was
+    /// collected.
     pub holder: Option<Holder>,
     pub collections: usize,
     /// What the largest collection freed.
     pub most: Amount,
-    /// Between the first collection and the last. `None` with no steps.
+    /// The rate between the first collection and the last. `None` if there are no steps.
     pub bytes_per_step: Option<f64>,
     pub bytes_per_second: f64,
 }
@@ -62,7 +69,7 @@ pub fn of(sites: &Sites<'_>) -> Vec<Cycle> {
     let mut cycles: Vec<_> =
         all.into_iter().filter_map(|((pool, _), freed)| judge(sites, pool, freed)).collect();
     cycles.sort_by_key(|cycle| std::cmp::Reverse(cycle.most));
-    // Lines whose blocks hang on one cycle are one finding.
+    // Lines whose blocks are held by the same cycle are one finding.
     let mut causes = std::collections::HashSet::new();
     cycles.retain(|cycle| cycle.holder.as_ref().is_none_or(|holder| causes.insert(holder.cause)));
     cycles

@@ -1,4 +1,13 @@
-//! Each site's floor through a program's history, and the axes to read it against.
+//! Each site's floor through a program's history, and the axes to measure it against.
+//!
+//! A *floor* is the least that a site holds during a stretch of the run. Temporaries come and go
+//! above the floor, so only memory that is kept raises it. A [`Series`] is the history of one site
+//! in one pool. An [`Axis`] cuts the history into samples, and gives each its progress in steps, in
+//! seconds of work or in allocations.
+//!
+//! The history has floors by context, and a site's floor is the sum over its contexts. They may
+//! reach their lows at different moments, so that sum can be below the site's true minimum, but
+//! never above it. Imports are left out, and so are blocks whose bytes another pool counts too.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -10,21 +19,22 @@ use memshim_trace::steps::StepSource;
 
 use crate::sites::{SiteKey, Sites};
 
-/// Fewer steps, or less time, cannot tell growth from warm-up.
+/// With fewer steps or less time than this, growth cannot be told from warm-up.
 const MIN_STEPS: u64 = 6;
 const MIN_SECONDS: f64 = 0.03;
 
-/// A pause counts as no more work than this, so that a job's idle end is no plateau.
+/// A pause counts as at most this much work, so that a job that idles at its end does not seem to
+/// have stopped growing.
 const MAX_PAUSE_NS: u64 = 50_000_000;
 
 /// What one site holds of one pool.
 pub struct Series {
     pub pool: Pool,
     pub most: Amount,
-    /// The site is in the user's own code, or in none that has a name.
+    /// Whether the site is in the user's own code, or has no frame at all.
     pub is_users: bool,
     site: SiteKey,
-    /// For the points at which it moved.
+    /// One entry for each point at which the site's level changed.
     changes: Vec<Change>,
 }
 
@@ -45,7 +55,8 @@ pub struct Axis {
 
 pub struct Sample {
     pub points: Range<usize>,
-    /// Both at the sample's start, which is where a rising floor has its minimum.
+    /// `progress` and `seconds` are taken at the sample's start, where a rising floor has its
+    /// minimum.
     pub progress: f64,
     pub seconds: f64,
 }
@@ -85,7 +96,8 @@ pub fn of(sites: &Sites<'_>, points: &[Point]) -> Vec<Vec<Series>> {
     all.into_values().map(|pools| pools.into_values().collect()).collect()
 }
 
-/// The levels of a point that can be a leak: no import's, and none that another pool has too.
+/// The levels of a point that could be a leak. Those of imports are left out, and so are those
+/// whose bytes another pool counts too.
 fn own_levels<'a>(
     sites: &'a Sites<'_>,
     point: &'a Point,
@@ -107,14 +119,17 @@ fn own_levels<'a>(
     })
 }
 
-/// Each point with the ticks before it.
+/// Each point, with the number of ticks of `source` before it.
 fn with_ticks(points: &[Point], source: StepSource) -> impl Iterator<Item = (u64, &Point)> {
     points.iter().scan(0u64, move |ticks, point| {
         Some((std::mem::replace(ticks, ticks.saturating_add(point.ticks(source))), point))
     })
 }
 
-/// A loop without an optimizer may only gather what a longer computation then uses.
+/// The axis with a sample for each step, or `None` if there are too few steps.
+///
+/// Steps that are not an optimizer's count only if their loop lasted for at least half of the time
+/// since it began. A shorter loop may only be gathering data that a longer computation then uses.
 pub fn by_step(sites: &Sites<'_>, points: &[Point]) -> Option<Axis> {
     let ticks = &sites.program.ticks;
     let source = ticks
@@ -124,7 +139,7 @@ pub fn by_step(sites: &Sites<'_>, points: &[Point]) -> Option<Axis> {
         .last()
         .map(|(before, last)| before.saturating_add(last.ticks(source)))?;
     let mut samples = Vec::<Sample>::new();
-    // Step 1 is warm-up, and all that came before it too.
+    // Step 1, and everything before it, is warm-up.
     let in_loop = with_ticks(points, source)
         .enumerate()
         .filter(|(_, (before, _))| (1..steps).contains(before));
@@ -138,7 +153,8 @@ pub fn by_step(sites: &Sites<'_>, points: &[Point]) -> Option<Axis> {
     (steps >= MIN_STEPS).then_some(Axis { counts_steps: true, work: steps as f64, samples })
 }
 
-/// For the short run-up to a failure, where time is too uneven to go by.
+/// The axis that counts the allocations in `pool`. It serves for the short run-up to a failure,
+/// where time is too uneven a measure of progress.
 pub fn by_allocation(points: &[Point], pool: Pool) -> Option<Axis> {
     let (mut samples, mut work) = (Vec::new(), 0.0);
     for (index, point) in points.iter().enumerate() {
@@ -150,8 +166,9 @@ pub fn by_allocation(points: &[Point], pool: Pool) -> Option<Axis> {
     (work > 0.0).then_some(Axis { counts_steps: false, work, samples })
 }
 
-/// The work `after` the last tick of a step source, measured twice: in seconds, and in allocations, which a stall of
-/// the machine does not stretch.
+/// Two axes for the work that follows the last tick of `after`: one in seconds, and one in
+/// allocations, which a stall of the machine does not stretch. There are none if the work is too
+/// short.
 pub fn by_work(sites: &Sites<'_>, points: &[Point], after: Option<StepSource>) -> Vec<Axis> {
     let last_tick =
         after.and_then(|source| points.iter().rposition(|point| point.ticks(source) > 0));
@@ -178,7 +195,7 @@ pub fn by_work(sites: &Sites<'_>, points: &[Point], after: Option<StepSource>) -
     vec![by_time, axis(&|_, point| point.pools.iter().map(|pool| pool.allocations as f64).sum())]
 }
 
-/// Whether most of the contexts that moved were those of imports.
+/// Whether most of the contexts that changed in `point` belong to imports.
 fn is_importing(sites: &Sites<'_>, point: &Point) -> bool {
     let levels = point.pools.iter().flat_map(|change| &change.levels);
     levels.map(|level| if sites.origin(level.context).importing { 1 } else { -1 }).sum::<i64>() > 0
@@ -189,7 +206,8 @@ fn seconds(ns: u64) -> f64 {
 }
 
 impl Series {
-    /// What it holds after `points` in stacks that held nothing at some moment within them.
+    /// The site's temporaries: what it holds after `points` in contexts that were empty at some
+    /// moment during them.
     pub fn passing(&self, sites: &Sites<'_>, points: Range<usize>) -> Amount {
         let mut stacks = BTreeMap::<ContextId, (bool, Amount)>::new();
         let levels = sites.program.history.points()[points]
@@ -231,7 +249,7 @@ impl Series {
         self.live_before(point + 1)
     }
 
-    /// The least that it held in each sample.
+    /// The least that the site held in each sample.
     pub fn floors(&self, axis: &Axis) -> impl Iterator<Item = Amount> {
         axis.samples.iter().map(|Sample { points, .. }| {
             let within =
@@ -242,7 +260,7 @@ impl Series {
         })
     }
 
-    /// The contexts of this series that gained over `points`, most first.
+    /// The contexts of this series that grew during `points`, the largest gain first.
     pub fn grown(&self, sites: &Sites<'_>, points: Range<usize>) -> Vec<ContextId> {
         let levels = sites.program.history.points()[points]
             .iter()

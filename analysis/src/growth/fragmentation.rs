@@ -1,7 +1,11 @@
-//! Does the heap grow although what is in it does not?
+//! Does the heap grow although the bytes in use do not?
 //!
-//! glibc gives back only the top of its heap. A small block that lands in the hole of a large one
-//! keeps the next large one from fitting there, and so the heap gets more and more holes.
+//! glibc gives back only the top of its heap. A small block that lands in the hole left by a large
+//! one keeps the next large one from fitting there, and so the heap gets more and more holes.
+//!
+//! The evidence is glibc's own count of free and used bytes. The heap is fragmented if the free
+//! bytes keep growing, the used bytes grow by at most a quarter as much, and resident memory grows
+//! by at least a quarter as much.
 
 use memshim_trace::model::Program;
 use memshim_trace::pool::PoolKind;
@@ -15,12 +19,12 @@ const MIN_BYTES: u64 = 32 << 20;
 #[derive(Clone)]
 pub struct Fragmentation {
     pub pid: u32,
-    /// What the free part of the heap gained, and what the part in use did meanwhile.
+    /// The growth of the heap's free bytes. `used_bytes` is the growth of its used bytes meanwhile.
     pub bytes: u64,
     pub used_bytes: u64,
     pub bytes_per_second: f64,
     pub bytes_per_step: Option<f64>,
-    /// The small blocks that are kept, if a line keeps more and more of them.
+    /// The leak of small blocks that pins the holes, if one was found.
     pub pins: Option<Leak>,
 }
 
@@ -28,7 +32,8 @@ type Reading = (u64, Heap);
 
 /// The readings over which the holes grew steadily.
 fn steady_span(heaps: &[Reading]) -> Option<&[Reading]> {
-    // The test is for a series that begins with the growth, and not with the imports' small change.
+    // The steadiness test needs a series that begins with the growth, so the small changes before
+    // it, such as those of imports, are cut off.
     let most = heaps.iter().map(|(_, heap)| heap.free_bytes).max()?;
     let top = heaps.iter().rposition(|(_, heap)| heap.free_bytes == most)?;
     let heaps = &heaps[heaps[..top].iter().rposition(|(_, heap)| heap.free_bytes < most / 10)?..];
@@ -40,8 +45,8 @@ fn steady_span(heaps: &[Reading]) -> Option<&[Reading]> {
     Some(&heaps[growth.start..=growth.end])
 }
 
-/// Whether a small block spoils a hole is a matter of luck, so the holes may grow in fits. While
-/// such blocks keep coming, that is enough.
+/// The readings taken while `pins` leaked, if the holes grew by 1 MiB or more at least three times.
+/// Whether a small block pins a hole is a matter of luck, so the growth need not be steady.
 fn span_of<'a>(heaps: &'a [Reading], pins: &Leak) -> Option<&'a [Reading]> {
     let [from, to] =
         [pins.since_ns, pins.until_ns].map(|ns| heaps.partition_point(|(at_ns, _)| *at_ns <= ns));
@@ -50,7 +55,8 @@ fn span_of<'a>(heaps: &'a [Reading], pins: &Leak) -> Option<&'a [Reading]> {
     (kept.windows(2).filter(|pair| pair[1] - pair[0] >= 1 << 20).count() >= 3).then_some(span)
 }
 
-/// A leak that is small beside the holes is taken out of `leaks`, as their cause.
+/// Looks for fragmentation. A heap leak that is small compared with the holes is taken to be their
+/// cause, and is moved from `leaks` into the result.
 pub fn of(program: &Program, leaks: &mut Vec<Leak>) -> Option<Fragmentation> {
     let end_ns = program.script_end_ns.unwrap_or(u64::MAX);
     let heaps = &program.heaps[..program.heaps.partition_point(|(at_ns, _)| *at_ns <= end_ns)];
@@ -66,7 +72,7 @@ pub fn of(program: &Program, leaks: &mut Vec<Leak>) -> Option<Fragmentation> {
 
 fn judge(program: &Program, span: &[Reading]) -> Option<Fragmentation> {
     let (&(from_ns, first), &(to_ns, last)) = span.first().zip(span.last())?;
-    // By the last reading the job may have let go of a leak, and that is no hole.
+    // By the last reading the job may have freed a leak. Those free bytes are not fragmentation.
     let most_used =
         |heaps: &[Reading]| heaps.iter().map(|(_, heap)| heap.used_bytes).max().unwrap_or(0);
     let used_bytes = most_used(span) - most_used(&span[..span.len().div_ceil(5)]);

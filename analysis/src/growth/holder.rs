@@ -1,4 +1,13 @@
-//! What keeps a line's blocks alive? The job's scans say where each was found.
+//! What keeps a line's blocks alive?
+//!
+//! A holder scan searches the running job's Python objects, and records the path of references by
+//! which it reached each block. The paths form a tree. The holder is the longest path that has
+//! `MAJORITY` of the found bytes at or below it. That is more than half, so all the paths that
+//! qualify lie on one branch. No holder is named if the scan found too little of what the line
+//! holds.
+//!
+//! The path is then classified (an autograd graph, a view, a hook and so on), shortened to the
+//! container that grows, and written as a Python expression.
 
 use std::collections::BTreeMap;
 
@@ -10,8 +19,8 @@ use memshim_trace::pool::{Amount, Pool};
 
 use crate::programs::text_of;
 
-/// The path that is named has this share of the bytes that were found.
-const MOST: f64 = 0.6;
+/// A path is named as the holder only if it leads to at least this share of the bytes found.
+const MAJORITY: f64 = 0.6;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Kind {
@@ -27,23 +36,24 @@ pub enum Kind {
 
 #[derive(Clone, Debug)]
 pub struct Holder {
-    /// As it would be written in Python, with `[*]` for every element.
+    /// The path as it would be written in Python, with `[*]` for every element.
     pub path: String,
-    /// The function whose variable it begins with.
+    /// The function whose variable the path begins with.
     pub function: Option<String>,
     pub kind: Kind,
-    /// The same for all that one container or one graph holds.
+    /// Identifies the container or the graph, so that lines with the same holder can be merged.
     pub cause: ContextId,
 }
 
-struct Step {
+/// One link in the path of references from a root to a block.
+struct Hop {
     id: ContextId,
     link: Link,
     name: String,
     class: String,
 }
 
-/// By the latest scan that found enough of what these contexts held in `pool`.
+/// The holder, according to the latest scan that found enough of what `contexts` held in `pool`.
 pub fn of(program: &Program, pool: Pool, contexts: &[ContextId]) -> Option<Holder> {
     program.holder_scans.iter().rev().find_map(|scan| in_scan(program, scan, pool, contexts))
 }
@@ -59,7 +69,8 @@ fn in_scan(
         .iter()
         .filter(|row| row.pool == pool && contexts.contains(&row.context))
         .collect();
-    // By path, with all below it: what was found, and the bytes of that in use.
+    // For each path, including all paths below it: the amount found, and how many of its bytes are
+    // in use.
     let mut sums = BTreeMap::<ContextId, (Amount, u64)>::new();
     for holding in rows.iter().flat_map(|row| &row.paths) {
         for id in program.lineage(holding.path) {
@@ -69,12 +80,14 @@ fn in_scan(
     }
     let (all, live) =
         (sums.remove(&ContextId::ROOT)?.0, rows.iter().map(|row| row.live).sum::<Amount>());
-    // A path comes after its parent, so the last that has most is the longest.
-    let (path, (found, used_bytes)) =
-        sums.into_iter().rfind(|(_, (found, _))| found.bytes as f64 >= MOST * all.bytes as f64)?;
-    // Of the heap, only the blocks that Python points to are found, and not those behind them.
+    // A path's id is greater than its parent's, so the last path with a majority is the longest.
+    let (path, (found, used_bytes)) = sums
+        .into_iter()
+        .rfind(|(_, (found, _))| found.bytes as f64 >= MAJORITY * all.bytes as f64)?;
+    // A scan finds only the heap blocks that Python points to directly, so a smaller share is
+    // enough there than for tensors.
     let share = if pool.kind.holds_tensors() { 2 } else { 10 };
-    // The newest block of a leak is often in some variable that has no part in it.
+    // The newest block of a leak is often still in a variable that has nothing to do with the leak.
     let is_several = found.blocks > 2 || found.bytes > live.bytes / 10 * 9;
     (found.bytes >= live.bytes / share && is_several).then_some(())?;
     let is_view = pool.kind.holds_tensors()
@@ -85,20 +98,20 @@ fn in_scan(
     };
     let in_graphs: Amount =
         rows.iter().flat_map(|row| &row.paths).filter(in_graph).map(|holding| holding.amount).sum();
-    describe(program, path, in_graphs.bytes as f64 >= MOST * all.bytes as f64, is_view)
+    describe(program, path, in_graphs.bytes as f64 >= MAJORITY * all.bytes as f64, is_view)
 }
 
 fn describe(program: &Program, path: ContextId, is_graph: bool, is_view: bool) -> Option<Holder> {
     let ids = program.lineage(path);
-    let mut steps: Vec<_> = ids
+    let mut hops: Vec<_> = ids
         .filter_map(|id| {
             let Label::Path { link, name, class } = program.context(id)?.label else { return None };
             let [name, class] = [name, class].map(|name| text_of(program.name(name)));
-            Some(Step { id, link, name, class: class.rsplit('.').next()?.to_owned() })
+            Some(Hop { id, link, name, class: class.rsplit('.').next()?.to_owned() })
         })
         .collect();
-    steps.reverse();
-    let root = steps.first()?;
+    hops.reverse();
+    let root = hops.first()?;
     if root.link == Link::Cycle {
         let path = if root.name.is_empty() {
             root.class.clone()
@@ -107,58 +120,58 @@ fn describe(program: &Program, path: ContextId, is_graph: bool, is_view: bool) -
         };
         return Some(Holder { path, function: None, kind: Kind::Cycle, cause: root.id });
     }
-    steps.pop_if(|step| step.link == Link::Graph);
-    let any = |is: fn(&Step) -> bool| steps.iter().any(is);
+    hops.pop_if(|hop| hop.link == Link::Graph);
+    let any = |is: fn(&Hop) -> bool| hops.iter().any(is);
     let special = [
-        (any(|step| step.name.ends_with("_hooks")), Kind::Hook),
-        (any(|step| step.class == "traceback"), Kind::Traceback),
+        (any(|hop| hop.name.ends_with("_hooks")), Kind::Hook),
+        (any(|hop| hop.class == "traceback"), Kind::Traceback),
         (is_graph, Kind::Graph),
         (is_view, Kind::View),
-        (any(|step| step.class == "_lru_cache_wrapper"), Kind::Cache),
+        (any(|hop| hop.class == "_lru_cache_wrapper"), Kind::Cache),
     ];
 
-    // What grows is the outermost of the last run of containers: a list, and not the rows in it.
-    // A tuple cannot grow.
-    let is_element = |step: &Step| step.link == Link::Item;
+    // The container that grows is the outermost of the last run of nested containers: a list, and
+    // not the rows in it. Tuples are skipped, since they cannot grow.
+    let is_element = |hop: &Hop| hop.link == Link::Item;
     let last_element =
-        (1..steps.len()).rfind(|at| is_element(&steps[*at]) && steps[at - 1].class != "tuple");
+        (1..hops.len()).rfind(|at| is_element(&hops[*at]) && hops[at - 1].class != "tuple");
     let container =
-        last_element.and_then(|last| steps[..last].iter().rposition(|step| !is_element(step)));
+        last_element.and_then(|last| hops[..last].iter().rposition(|hop| !is_element(hop)));
     if let Some(container) =
-        container.filter(|container| steps[container + 1..].iter().all(is_element))
+        container.filter(|container| hops[container + 1..].iter().all(is_element))
     {
-        steps.truncate(container + 2);
+        hops.truncate(container + 2);
     }
-    let cause = &steps[container.unwrap_or(steps.len().checked_sub(1)?)];
+    let cause = &hops[container.unwrap_or(hops.len().checked_sub(1)?)];
     let kind = special
         .into_iter()
         .find(|(is, _)| *is)
         .map_or(Kind::Plain(cause.class.clone()), |(_, kind)| kind);
-    let (root, rest) = steps.split_first().filter(|(_, rest)| !rest.is_empty())?;
+    let (root, rest) = hops.split_first().filter(|(_, rest)| !rest.is_empty())?;
     let function = (root.link == Link::Function).then(|| root.name.clone());
     let module =
         if root.link == Link::Module && root.name != "__main__" { root.name.as_str() } else { "" };
     Some(Holder { path: spell(module, rest), function, kind, cause: cause.id })
 }
 
-fn spell(module: &str, steps: &[Step]) -> String {
-    // A module of torch's answers to the names in these as to attributes.
+fn spell(module: &str, hops: &[Hop]) -> String {
+    // A `torch.nn.Module` exposes the keys of these dicts as its own attributes.
     let is_registry =
-        |step: &Step| matches!(step.name.as_str(), "_modules" | "_parameters" | "_buffers");
+        |hop: &Hop| matches!(hop.name.as_str(), "_modules" | "_parameters" | "_buffers");
     let mut path = module.to_owned();
-    for (index, step) in steps.iter().enumerate() {
-        let is_registered = index > 0 && is_registry(&steps[index - 1]);
+    for (index, hop) in hops.iter().enumerate() {
+        let is_registered = index > 0 && is_registry(&hops[index - 1]);
         let dot = if path.is_empty() { "" } else { "." };
-        path += &match step.link {
-            _ if is_registry(step) && index + 1 < steps.len() => continue,
-            Link::Key if is_registered && step.name.parse::<u64>().is_ok() => {
-                format!("[{}]", step.name)
+        path += &match hop.link {
+            _ if is_registry(hop) && index + 1 < hops.len() => continue,
+            Link::Key if is_registered && hop.name.parse::<u64>().is_ok() => {
+                format!("[{}]", hop.name)
             }
-            Link::Key if !is_registered => format!("[{:?}]", step.name),
+            Link::Key if !is_registered => format!("[{:?}]", hop.name),
             Link::Item => "[*]".into(),
-            // Python has no way to write the rest.
-            Link::Inside => return format!("{path}<{}>", step.class),
-            _ => format!("{dot}{}", step.name),
+            // Python has no syntax for the rest of the path.
+            Link::Inside => return format!("{path}<{}>", hop.class),
+            _ => format!("{dot}{}", hop.name),
         };
     }
     path

@@ -1,8 +1,9 @@
-//! Which lines keep more and more?
+//! Which lines keep more and more memory?
 //!
-//! A leak is growth that goes on. It is not what is alive at exit (most leaks are freed when
-//! `main` returns), nor what is large, nor what is old. So each site's floor is followed through
-//! the job's loop: by step where there are steps, and by time after the last of them.
+//! A leak is growth that goes on. It is not what is alive at exit (most leaks are freed when `main`
+//! returns), nor what is large, nor what is old. So each site's floor (see `floors`) is followed
+//! through the job's loop: by step where there are steps, and by time after the last of them. A
+//! site leaks if its floor passes the test in `steady` and its gain is not negligible.
 
 use std::ops::Range;
 
@@ -20,19 +21,20 @@ use crate::accuracy::{is_estimated, sampling_error};
 use crate::limits::Outlook;
 use crate::sites::{Place, Sites};
 
-/// Growth below both of these is a trifle.
+/// Growth is negligible if it is below both this and `MIN_TENSORS`.
 const MIN_BYTES: u64 = 256 << 10;
 const MIN_TENSORS: u64 = 100;
 
-/// With fewer samples a line has only chance to show, and with less than the second figure of a
-/// sampled pool it is a trifle.
+/// A line with fewer blocks or samples than this may have got them by chance.
 const MIN_SAMPLES: u64 = 4;
+/// In a sampled pool, this takes the place of `MIN_BYTES`.
 const MIN_SAMPLED_BYTES: u64 = 1 << 20;
 
-/// Within one pass through a model, its activations pile up as steadily as a leak.
+/// If a job did not end well, growth in model code that is not measured in steps must span this
+/// many passes through the model. Within one pass, activations pile up as steadily as a leak.
 const MIN_PASSES: u64 = 4;
 
-/// What a program's loop was long enough to be judged by.
+/// The steps or the seconds of work over which a program was checked for leaks.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Judged {
     Steps(u64),
@@ -47,8 +49,8 @@ pub struct Leak {
     /// The pool that has most of the growth.
     pub pool: Pool,
     pub place: Place,
-    /// What the site held at the end of the loop, in each pool and in all, without what each step
-    /// frees again. No byte counts twice.
+    /// What the site held in each pool at the end of the loop, without what each step frees again.
+    /// `amount` is the sum, in which no byte counts twice.
     pub parts: Vec<(Pool, Amount)>,
     pub amount: Amount,
     pub tensors: u64,
@@ -56,9 +58,11 @@ pub struct Leak {
     pub tensors_per_second: f64,
     /// `None` where the growth was not seen across steps.
     pub per_step: Option<PerStep>,
-    /// The site's floor in bytes, against the step if `per_step` is known and else the second.
+    /// The site's floor as `(x, bytes)`, where `x` is the step if `per_step` is known, and
+    /// otherwise the time in seconds.
     pub floor: Vec<(f64, u64)>,
-    /// For each entry of `floor`, the floor of the site's tensors, or else of its blocks.
+    /// For each entry of `floor`, the floor of the site's count of tensors, or of blocks if it has
+    /// no tensors.
     pub floor_counts: Vec<u64>,
     /// The floor rose this many times between the first and the last entry of `floor`.
     pub rises: usize,
@@ -67,7 +71,7 @@ pub struct Leak {
     pub until_ns: u64,
     /// Events were lost, and a lost release looks like growth.
     pub is_doubtful: bool,
-    /// That, or more than a hundredth of it is known from samples.
+    /// Whether `is_doubtful` is set, or more than 1% of the bytes are known only from samples.
     pub estimated: bool,
     sampled_pools: Vec<Pool>,
     pub holder: Option<Holder>,
@@ -94,13 +98,14 @@ pub fn find(sites: &Sites<'_>, role: Role) -> (Judged, Vec<Leak>, Vec<Recurring>
     let axes: Vec<_> = by_step.into_iter().chain(floors::by_work(sites, points, after)).collect();
     let judged = match (axes.first(), program.steps()) {
         (Some(axis), Some((_, steps))) if axis.counts_steps => Judged::Steps(steps),
-        // A few steps and a long aftermath: the steps themselves were not judged.
+        // If the optimizer's steps were too few, the program counts as too short, however long the
+        // work after them.
         (Some(axis), _) if !has_optimizer => Judged::Seconds(axis.length()),
         _ => Judged::TooShort,
     };
     let all = floors::of(sites, points);
     let leaks = search(sites, &all, &axes, ended_well);
-    // A helper of the user's own can be found healthy. If it grows, it may only be preparing data.
+    // A helper can be found healthy, but never leaking: if it grows, it may only be preparing data.
     if role == Role::Helper && !leaks.is_empty() {
         return (Judged::TooShort, Vec::new(), Vec::new());
     }
@@ -112,8 +117,8 @@ pub fn find(sites: &Sites<'_>, role: Role) -> (Judged, Vec<Leak>, Vec<Recurring>
     (judged, leaks, recurring)
 }
 
-/// For a program that was too short to be judged: whether a line of the user's own was piling up
-/// blocks. A fork child must also have held them to its end, since a worker's batch piles up too.
+/// Whether a line of the user's code piled up blocks, in a program that was too short to be judged.
+/// A fork child must still hold them at its end, since a worker's batch also piles up.
 pub fn may_have_leaked(sites: &Sites<'_>) -> bool {
     let points = floors::points(sites, u64::MAX);
     let has_piled_up = |series: &Series| {
@@ -151,7 +156,7 @@ impl Leak {
         self.sampled_pools.contains(&pool)
     }
 
-    /// Of what it holds, if any of that is known from samples.
+    /// The sampling error of the leak's bytes, if any of them are in a sampled pool.
     pub fn error_bytes(&self) -> Option<u64> {
         let sampled = self.parts.iter().filter(|(pool, _)| self.is_sampled(*pool));
         sampled.map(|(_, amount)| *amount).reduce(|sum, more| sum + more).map(sampling_error)
@@ -172,7 +177,8 @@ pub fn before_failure(sites: &Sites<'_>, pool: Pool, at_ns: u64) -> Vec<Leak> {
     search(sites, &floors::of(sites, points), &axes, false)
 }
 
-/// Mapped is not resident, so mappings come second: they speak only where nothing else grows.
+/// Splits a site's series into those of resident pools and those of mappings. A mapping may never
+/// be touched, so mappings are judged only if nothing else of the site leaks.
 fn resident_and_mapped(site: &[Series]) -> (Vec<&Series>, Vec<&Series>) {
     let parts = site
         .iter()
@@ -180,7 +186,8 @@ fn resident_and_mapped(site: &[Series]) -> (Vec<&Series>, Vec<&Series>) {
     parts.partition(|series| series.pool.kind != PoolKind::Mmap)
 }
 
-/// Fastest first. Lines that leak through one holder are one leak.
+/// Finds the leaks, fastest first. Lines that leak through the same holder are merged into one
+/// leak.
 fn search(sites: &Sites<'_>, all: &[Vec<Series>], axes: &[Axis], ended_well: bool) -> Vec<Leak> {
     let judge_site = |site: &Vec<Series>| {
         let (resident, mapped) = resident_and_mapped(site);
@@ -228,7 +235,8 @@ fn judge(sites: &Sites<'_>, parts: &[&Series], axis: &Axis, ended_well: bool) ->
     let gain = |kept: &[u64], from: usize, to: usize| kept[to] - kept[from];
     let is_negligible = gain(&kept_bytes, growth.from, growth.end) < min_bytes
         && gain(&kept_tensors, growth.from, growth.end) < MIN_TENSORS;
-    // A job that ended well gets more benefit of the doubt for what it collected near its end.
+    // The growth must span a larger share of the run if the job ended well, since such a job may
+    // only have been collecting results near its end.
     let min_share = if ended_well { 0.25 } else { 0.02 };
     if is_negligible || progress[growth.end] - progress[growth.start] < min_share * axis.work {
         return None;
@@ -252,17 +260,19 @@ fn judge(sites: &Sites<'_>, parts: &[&Series], axis: &Axis, ended_well: bool) ->
         &sites.program.history.points()[axis.samples[growth.start].points.start..=last_point];
     let passes =
         span.iter().fold(0, |sum: u64, point| sum.saturating_add(point.ticks(StepSource::Model)));
-    // Only a job that was cut short can have ended in the middle of a pass.
+    // A job that was cut short may have ended in the middle of a pass, with its activations piled
+    // up.
     if !ended_well && !axis.counts_steps && sites.origin(context).in_model && passes < MIN_PASSES {
         return None;
     }
     let until_ns = span.last()?.end_ns;
-    // A line's gradients are alive at the end of each step, and no part of its leak.
+    // A line's gradients are alive at the end of each step, but are not part of its leak.
     for (series, amount) in held.iter_mut().filter(|_| axis.counts_steps) {
         *amount -= series.passing(sites, axis.samples[growth.end].points.clone());
     }
     held.retain(|(_, amount)| *amount != Amount::ZERO);
-    // A tensor is the surest to be found. Its line's other blocks mostly go where it goes.
+    // A holder scan finds tensors most reliably, so they are tried first. The line's other blocks
+    // mostly have the same holder.
     let mut by_promise: Vec<_> = held.iter().map(|(series, _)| *series).collect();
     let has_grown = |series: &Series| {
         (series.live_after(last_point) - series.live_after(first_point)).blocks > 2

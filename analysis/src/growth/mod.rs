@@ -21,7 +21,7 @@ pub use sawtooth::Recurring;
 
 use crate::sites::Sites;
 
-/// All the growth that was found. One fault is in only one of these lists.
+/// All the growth that was found. Each fault appears in only one of these lists.
 #[derive(Default)]
 pub struct Growth {
     pub leaks: Vec<Leak>,
@@ -36,7 +36,8 @@ impl Growth {
         let (judged, mut leaks, mut recurring) = leaks::find(sites, role);
         let cycles = cycles::of(sites);
         for cycle in &cycles {
-            // Each collection leaves a little to an older generation, which is the same fault.
+            // Each collection promotes a few objects to an older generation. That looks like a
+            // small leak, but is the same fault as the cycle.
             leaks.retain(|leak| {
                 leak.place.line() != cycle.place.line() || leak.amount.bytes > 2 * cycle.most.bytes
             });

@@ -1,6 +1,7 @@
 //! Is a program the job itself, or something that the job calls?
 //!
-//! What is called builds up its data and exits, which looks like a leak and is none.
+//! A program that the job calls, such as a compiler, builds up its data and then exits. That looks
+//! like a leak, but is not one.
 
 use memshim_trace::context::Label;
 use memshim_trace::model::{Program, Trace};
@@ -11,13 +12,14 @@ use crate::sites::Sites;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
     Job,
-    /// Code of the user's own that ended well within a short part of the run.
+    /// A program with the user's own code that exited with 0 and lived for less than half of the
+    /// run.
     Helper,
-    /// An installed program that ended well, such as a compiler.
+    /// An installed program, such as a compiler, that exited with 0.
     Tool,
 }
 
-/// What a program is compared with.
+/// The facts about the whole run that decide a program's role.
 #[derive(Clone, Copy)]
 pub struct WholeRun {
     length_ns: u64,

@@ -1,4 +1,9 @@
-//! Which lines grow, and are released, again and again? Only the user knows whether that is meant.
+//! Which lines grow and are released repeatedly? Only the user knows whether that is intended.
+//!
+//! The floor of such a line looks like a sawtooth. A *tooth* is a climb of several rises, with few
+//! falls on the way, that ends when the floor has lost two thirds of the height it gained. A line
+//! is reported if it has at least two tall teeth. Data loading is left out, and so is model code if
+//! the axis does not count steps, because a sawtooth is normal there.
 
 use memshim_trace::pool::Pool;
 
@@ -17,7 +22,8 @@ pub struct Recurring {
     pub pool: Pool,
     pub place: Place,
     pub holder: Option<Holder>,
-    /// How often it was released, and the most that it had gained by then.
+    /// How often the memory was released. `bytes` is the most that the line gained before a
+    /// release.
     pub times: usize,
     pub bytes: u64,
     /// Whether the slope and the period are in steps, and not in seconds. Both are medians.
@@ -26,7 +32,7 @@ pub struct Recurring {
     pub period: f64,
 }
 
-/// Indices of samples: its first rise, and its top.
+/// One climb of a floor. The fields are indices of samples.
 #[derive(Debug, PartialEq)]
 struct Tooth {
     bottom: usize,
@@ -34,7 +40,7 @@ struct Tooth {
     top: usize,
 }
 
-/// A tooth rises, seldom falls on the way, and then loses most of its height at once.
+/// Finds the climbs that seldom fall on the way up and then lose most of their height.
 fn teeth(floors: &[u64]) -> Vec<Tooth> {
     let (mut teeth, mut bottom, mut top) = (Vec::new(), 0, 0);
     for (index, floor) in floors.iter().copied().enumerate() {
@@ -77,7 +83,8 @@ pub fn find(sites: &Sites<'_>, parts: &[&Series], axis: &Axis) -> Option<Recurri
         axis.samples[tallest.bottom].points.end..axis.samples[tallest.top].points.end,
     );
     let context = *grown.first()?;
-    // The samples of a batch pile up and go as a matter of course, as activations do within a step.
+    // It is normal for the items of a batch to pile up and be freed, and for activations to do so
+    // within a step.
     let is_usual = sites.work(context).phase == Some(Phase::Data)
         || !axis.counts_steps && sites.origin(context).in_model;
     (!is_usual).then_some(())?;

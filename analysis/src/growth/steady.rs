@@ -5,22 +5,24 @@
 //! span and is still gaining in the last stretch. Warm-up and a cache that fills fail the later
 //! quarters, and a sawtooth, whose last tooth is all it keeps, fails the earlier ones.
 
-/// Fewer rises can be chance.
+/// A floor with fewer rises than this may have risen by chance.
 const MIN_RISES: usize = 4;
 
-/// Each quarter must have this share of the gain. Even growth has a quarter.
+/// Each quarter of the span must have this share of the gain. Even growth would give it 0.25.
 const MIN_SHARE: f64 = 0.06;
 
-/// The start of a span is left out of the test and the rate.
+/// This share at the start of a span is left out of the test and of the rate.
 const WARM_UP: f64 = 0.1;
 
-/// The end of an open span is left out of the test: what is alive there may be a temporary.
+/// This share at the end of an open-ended span is left out of the test, because what is alive there
+/// may be a temporary.
 const UNSETTLED: f64 = 0.04;
 
-/// A loop that releases its leak as it returns must have filled this much of the site's life.
+/// If the memory is released when the loop returns, the loop must have lasted for at least this
+/// share of the site's life.
 const MIN_LOOP_SHARE: f64 = 0.8;
 
-/// Indices of samples.
+/// Where a floor grew. The fields are indices of samples.
 #[derive(Debug, PartialEq)]
 pub struct Growth {
     /// The span that grew.
@@ -31,7 +33,7 @@ pub struct Growth {
     pub to: usize,
 }
 
-/// For each sample, the least of it and all later ones.
+/// For each sample, the minimum of its floor and all later floors.
 pub fn kept(floors: &[u64]) -> Vec<u64> {
     let mut kept = floors.to_vec();
     for index in (1..kept.len()).rev() {
@@ -40,8 +42,9 @@ pub fn kept(floors: &[u64]) -> Vec<u64> {
     kept
 }
 
-/// `progress` is each sample's place on the axis. With `open_ended`, the axis goes on past the end
-/// of the loop, where a leak may be released.
+/// The span over which `floors` rise steadily, if there is one. `progress` is each sample's
+/// position on the axis. With `open_ended`, the axis goes on past the end of the loop, where a leak
+/// may be released.
 pub fn growth(progress: &[f64], floors: &[u64], open_ended: bool) -> Option<Growth> {
     let born = floors.iter().position(|floor| *floor > 0)?;
     let mut end = floors.len() - 1;

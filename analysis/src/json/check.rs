@@ -28,7 +28,7 @@ pub struct CheckRow<'a> {
 #[derive(Serialize, JsonSchema)]
 #[serde(tag = "check", rename_all = "kebab-case")]
 pub enum CheckFields<'a> {
-    /// The process is the one that came highest.
+    /// A budget for a peak. `pid` and `rank` are those of the process with the highest peak.
     MaxPeak {
         pool: String,
         budget_bytes: u64,

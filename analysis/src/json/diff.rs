@@ -11,7 +11,7 @@ use crate::words;
 
 #[derive(Serialize, JsonSchema)]
 pub struct Changes<'a> {
-    /// Its rows are the sites that have changed, by most first.
+    /// The rows are the sites that changed, the largest change first.
     #[serde(flatten)]
     pub table: Table<SiteChange>,
     pub pools: Vec<PoolChange>,
@@ -37,7 +37,7 @@ pub struct SiteChange {
     pub figures: PoolChange,
     pub old_site: Option<FrameRow>,
     pub new_site: Option<FrameRow>,
-    /// The place in the newer of the runs that have the site.
+    /// The site in the new run, or in the old run if the new one lacks it.
     #[serde(flatten)]
     pub place: SiteFields,
 }

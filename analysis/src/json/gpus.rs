@@ -8,14 +8,14 @@ use crate::ProcessId;
 use crate::gpu_usage::{GpuUsage, Split};
 use crate::words::units::seconds;
 
-/// Its own figures are those of the moment when the process had reserved most.
+/// One GPU. The top-level figures are from the moment when the process had reserved the most.
 #[derive(Serialize, JsonSchema)]
 pub struct GpuRow {
     /// The process's number for the GPU.
     pub device: u8,
     #[serde(flatten)]
     pub process: ProcessId,
-    /// nvidia-smi's number for it.
+    /// The GPU's index in nvidia-smi.
     pub index: Option<u32>,
     pub uuid: Option<String>,
     pub name: Option<String>,

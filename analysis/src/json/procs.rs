@@ -14,7 +14,7 @@ use crate::words::units::seconds;
 pub struct Processes {
     #[serde(flatten)]
     pub table: Table<MemberRow>,
-    /// The moment at which the processes together took most.
+    /// The total at the moment when the processes together used the most memory.
     pub total: Option<TotalRow>,
 }
 

@@ -28,8 +28,8 @@ use crate::{Job, Process, ProcessId, Summary, words};
 #[derive(Serialize, JsonSchema)]
 pub struct JobSummary<'a> {
     pub schema: u32,
-    /// Of several traces: the first state that is not `complete`, the most seconds and steps, the
-    /// sum of the lost events, and all the warnings.
+    /// For several traces, this has the first state that is not `complete`, the most seconds and
+    /// steps, the sum of the lost events, and all the warnings.
     #[serde(flatten)]
     pub status: Status,
     pub step_signal: Option<&'static str>,
@@ -70,7 +70,7 @@ pub struct TraceRow {
     pub host: String,
     /// The wall-clock time from which this trace's `seconds` count.
     pub started_unix_ns: Option<u64>,
-    /// What the launcher of a distributed job called it, and how many ranks it said there were.
+    /// The id that the launcher gave a distributed job. `world_size` is its number of ranks.
     pub job_id: Option<String>,
     pub world_size: Option<u32>,
     #[serde(flatten)]
@@ -315,7 +315,8 @@ impl ProcessRow {
 
 impl ResidentRow {
     fn new(parts: &RssBreakdown) -> Self {
-        // Scripts add up the other five parts, so ours has to lie within one of them.
+        // Scripts add up the other five parts, so memshim's own memory must be included in one of
+        // them.
         let ours = parts.memshim_bytes.unwrap_or(0);
         Self {
             seconds: seconds(parts.at_ns),

@@ -99,7 +99,7 @@ pub struct OperatorRow {
 /// What only a single call has.
 #[derive(Serialize, JsonSchema)]
 pub struct CallFields {
-    /// It counts through the whole run, from 1.
+    /// The call's index in the whole run, counted from 1.
     pub index: u64,
     /// What the pool held after the call.
     pub live_bytes: u64,
@@ -141,7 +141,7 @@ pub fn calls(program: &SelectedProgram<'_>, calls: &[Call]) -> Vec<OperatorRow> 
 pub struct ModuleRow {
     #[serde(flatten)]
     pub owner: Owner,
-    /// It is empty for the main model.
+    /// The module's path, which is empty for the main model.
     pub name: String,
     #[serde(rename = "type")]
     pub class: String,
@@ -182,7 +182,7 @@ pub struct StepRow {
     pub owner: Owner,
     pub device: Option<u8>,
     pub step: u64,
-    /// It is less than `step` if the row covers several steps.
+    /// The row's first step, which is less than `step` if the row covers several.
     pub first_step: u64,
     pub peak_bytes: u64,
     pub live_bytes: u64,

@@ -9,7 +9,7 @@ use crate::accuracy::signed;
 use crate::growth::steady;
 use crate::programs::live_bytes_at;
 
-/// Less than this of unexplained growth may be stacks, or libraries that warm up.
+/// Unexplained growth below this may be only stacks, or libraries that warm up.
 const MIN_UNEXPLAINED_BYTES: u64 = 32 << 20;
 
 /// Resident memory at one sample. The parts add up to `rss_bytes`.
@@ -17,9 +17,11 @@ const MIN_UNEXPLAINED_BYTES: u64 = 32 << 20;
 pub struct RssBreakdown {
     pub at_ns: u64,
     pub rss_bytes: u64,
-    /// Libraries, mapped files and shared memory. Where the kernel does not say, they are unexplained.
+    /// Libraries, mapped files and shared memory. If the kernel does not report them, they count as
+    /// unexplained.
     pub file_bytes: Option<u64>,
-    /// With the allocator's overhead, if it said. For a fork child, also what it inherited.
+    /// The heap in use. If glibc's own figures were read, this includes the allocator's overhead
+    /// and what a fork child inherited.
     pub heap_bytes: u64,
     /// The part of glibc's free memory that can still be resident.
     pub heap_free_bytes: Option<u64>,
@@ -39,7 +41,7 @@ fn samples(program: &Program) -> &[Sample] {
     }
 }
 
-/// At the highest sample.
+/// The breakdown of the program's highest sample.
 pub fn of(program: &Program) -> Option<RssBreakdown> {
     samples(program)
         .iter()
@@ -49,7 +51,7 @@ pub fn of(program: &Program) -> Option<RssBreakdown> {
 }
 
 /// glibc's own figures for the moment `at_ns`. They are read only now and then, so the nearest
-/// reading is moved by what the recorded heap has done since.
+/// reading is adjusted by the change in the recorded heap between the two moments.
 fn heap_at(program: &Program, at_ns: u64) -> Option<Heap> {
     let (read_ns, heap) =
         program.heaps.iter().min_by_key(|(read_ns, _)| read_ns.abs_diff(at_ns))?;
@@ -106,7 +108,8 @@ pub fn unexplained_growth(program: &Program) -> Option<u64> {
         .unzip();
     let growth = steady::growth(&seconds, &bytes, true)?;
     let kept = steady::kept(&bytes[..=growth.end]);
-    // New mappings explain their share. Python's arenas are among them, and have their own row.
+    // Growth that new mappings explain is subtracted. Python's arenas are mappings too, but the
+    // breakdown has already counted them.
     let [mapped_before, mapped_after] = [growth.from, growth.to].map(|index| {
         let bytes = |pool| live_bytes_at(program, pool, (seconds[index] * 1e9) as u64);
         bytes(Pool::MMAP).saturating_sub(bytes(Pool::PYTHON))

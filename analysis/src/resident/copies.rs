@@ -1,4 +1,9 @@
 //! Which fork children grow by copying their parent's pages, and whose pages are those?
+//!
+//! A child's copies are its private dirty pages less what it allocated itself. If the child's pages
+//! were compared with its parent's blocks, the trace also says which of the parent's contexts they
+//! belong to. A child is reported only if one line, or the imports, account for enough of the
+//! copies, or if it was never compared but copied about as much as a sibling that is reported.
 
 use memshim_trace::context::ContextId;
 use memshim_trace::model::{Program, Trace};
@@ -7,33 +12,35 @@ use memshim_trace::pool::{Amount, Pool};
 use crate::programs::end_ns;
 use crate::sites::{Contents, Place, Sites, Symbols};
 
-/// A line's pages count if a child has copied so much of them, or if it and the siblings that live
-/// beside it come to the second figure.
+/// A line is blamed if one child has copied this much of its pages.
 const MIN_BYTES: u64 = 8 << 20;
+/// A line is also blamed if one child's copies, times the number of children alive, come to this.
 const MIN_TOGETHER_BYTES: u64 = 24 << 20;
 
-/// Every child dirties some of what the imports made, and so those must come to far more.
+/// Every child dirties some pages that imports made, so imports are blamed only for far more.
 const MIN_IMPORTED_BYTES: u64 = 48 << 20;
 
 #[derive(Clone)]
 pub struct Copies {
     pub pid: u32,
     pub parent: u32,
-    /// Its private, written pages, less the most that it allocated itself.
+    /// The child's private dirty pages, less the most that it allocated itself.
     pub bytes: u64,
-    /// `None` if it ended before its pages could be compared with its parent's blocks.
+    /// `None` if the child ended before its pages could be compared with its parent's blocks.
     pub source: Option<Source>,
 }
 
 #[derive(Clone)]
 pub enum Source {
-    /// The parent's line that made most of them, and about how much when they were last compared.
+    /// The parent's line that made most of the copied pages, and roughly how many of its bytes had
+    /// been copied at the last comparison.
     Line(Box<Place>, u64),
     Imports,
 }
 
-/// A page also becomes private when the parent writes to it. The parent's training does that to
-/// its tensors and to its free heap, once, so only the other blocks are evidence.
+/// Finds what made the pages that `child` copied. A page also becomes private when the parent
+/// writes to it. Training does that once to the parent's tensors and free heap, so only the other
+/// blocks are evidence.
 fn source(parent: &Sites<'_>, child: &Program, siblings: u64) -> Option<Source> {
     let rows = child.copied.iter().flat_map(|copied| &copied.rows);
     let rows = rows.filter(|(context, _)| {
@@ -95,7 +102,8 @@ pub fn of(trace: &Trace, symbols: &Symbols) -> Vec<Copies> {
         let mut children: Vec<_> =
             trace.programs.iter().filter(is_child).filter_map(judge).collect();
         children.retain(|child| child.bytes >= MIN_BYTES);
-        // One that was not compared in time is like its siblings, if it has copied as much.
+        // A child that was not compared in time is reported with its siblings, if it copied about
+        // as much.
         let least =
             children.iter().filter(|child| child.source.is_some()).map(|child| child.bytes).min();
         children.retain(|child| {

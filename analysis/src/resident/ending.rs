@@ -11,11 +11,11 @@ pub const SIGINT: u8 = Signal::INT.as_raw() as u8;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Ending {
     Exited(u8),
-    /// By SIGINT, which is what Ctrl-C sends.
+    /// The process was ended by SIGINT, which is what Ctrl-C sends.
     Interrupted,
-    /// With the signal, if anyone saw the process's status.
+    /// The process was killed. The signal is known only if its exit status was seen.
     Killed(Option<u8>),
-    /// It is gone, and nothing says whether it exited or was killed.
+    /// The process is gone, and nothing says whether it exited or was killed.
     Unknown,
 }
 
@@ -28,7 +28,9 @@ impl Ending {
             ExitKind::Signal(SIGINT) => Self::Interrupted,
             ExitKind::Signal(signal) => Self::Killed(Some(signal)),
             ExitKind::Exec => return None,
-            // Only a SIGKILL to the whole job ends the recorder too. It also dies with a pid 1.
+            // An end without a time means that the recorder died too. Only a SIGKILL to the whole
+            // job does that, unless the process was pid 1, whose exit also takes the recorder with
+            // it.
             ExitKind::Vanished if ending.at_ns.is_none() && program.identity.pid != 1 => {
                 Self::Killed(None)
             }

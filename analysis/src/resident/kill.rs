@@ -1,4 +1,4 @@
-//! A process was killed. Was it the kernel, for want of memory?
+//! A process was killed. Was it by the kernel's OOM killer?
 //!
 //! The kernel leaves no mark on its victim, but counts such kills, for the machine and in the
 //! victim's cgroup. The recorder reads both counts all along, and again when a process has gone.
@@ -15,7 +15,7 @@ use crate::sites::Place;
 
 const SIGKILL: u8 = rustix::process::Signal::KILL.as_raw() as u8;
 
-/// A rise in the count of kills is put down to a process that went within this time of it.
+/// A rise in the count of kills is attributed to a process that ended within this time of it.
 const SOON_NS: u64 = 3_000_000_000;
 
 /// The kernel takes about this long to free a gibibyte of its victim, which is not gone until then.
@@ -25,8 +25,9 @@ const TEARDOWN_NS_PER_GIB: u64 = 500_000_000;
 pub enum Evidence {
     /// The signal was not the one that the kernel sends.
     OtherSignal,
-    /// The count of kills for memory rose: the cgroup's, or where that was not read, the machine's.
+    /// The cgroup's count of OOM kills rose.
     CgroupCount,
+    /// The machine's count of OOM kills rose, and the cgroup's was not read.
     MachineCount,
     /// The machine's count rose, but not that of the cgroup in which the process was last seen.
     CountsDisagree,
@@ -42,16 +43,17 @@ pub struct Kill {
     pub at_ns: u64,
     pub signal: Option<u8>,
     pub evidence: Evidence,
-    /// The highest of its last seconds, or else its last.
+    /// The highest sample of the process's last seconds, or its last sample if none is that recent.
     pub last_sample: Option<Sample>,
-    /// The least of its last seconds.
+    /// The least room that was left during the process's last seconds.
     pub room: Option<Room>,
-    /// What it allocated after the last sample of the machine, if the recorder died with it.
+    /// What the process allocated after the last sample of the machine, if the recorder died with
+    /// it.
     pub(super) unsampled_bytes: u64,
     pub growing: Option<Growing>,
 }
 
-/// The line of any process that gained most in the last stretch.
+/// The line, in any process, that gained the most memory in the time leading up to the kill.
 #[derive(Clone)]
 pub struct Growing {
     pub pid: u32,
@@ -100,7 +102,7 @@ impl Kill {
         }
     }
 
-    /// `None` if it cannot be known.
+    /// Whether the process was killed for lack of memory. `None` if that cannot be known.
     pub fn is_for_memory(&self) -> Option<bool> {
         match self.evidence {
             Evidence::CgroupCount | Evidence::MachineCount => Some(true),
@@ -111,12 +113,13 @@ impl Kill {
         }
     }
 
-    /// Whether it was for memory, going by the room that was left where that cannot be known.
+    /// Like [`Self::is_for_memory`], but where that cannot be known, it goes by whether memory was
+    /// full.
     pub fn is_likely_for_memory(&self) -> bool {
         self.is_for_memory().unwrap_or_else(|| self.was_full())
     }
 
-    /// Whether less than a twentieth was left.
+    /// Whether less than a twentieth of the limit was free.
     pub fn was_full(&self) -> bool {
         self.room.is_some_and(|room| {
             room.free_bytes.saturating_sub(self.unsampled_bytes) < room.limit_bytes / 20
@@ -133,7 +136,8 @@ fn counts(trace: &Trace, program: &Program, dying: Range<u64>) -> Evidence {
         let after = readings.filter(|(at_ns, _)| *at_ns >= dying.end);
         let (_, first) =
             before.clone().rfind(|(at_ns, _)| *at_ns <= dying.start).or(before.clone().next())?;
-        // Only a recorder that outlived the program knows when that went. Otherwise it was later.
+        // Only a recorder that outlived the program knows when it ended. Otherwise `dying.end` is
+        // its last event or sample, and the kill came later.
         let is_dated = program.ending.is_some_and(|ending| ending.at_ns.is_some());
         let until_ns = dying.end.saturating_add(if is_dated { 0 } else { SOON_NS });
         let (_, last) =

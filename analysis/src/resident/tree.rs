@@ -13,29 +13,30 @@ pub struct Member {
     pub pid: u32,
     pub parent: Option<u32>,
     pub depth: usize,
-    /// "rank 1" or "DataLoader worker 3", where it is such.
+    /// "rank 1" or "DataLoader worker 3", if the process is a rank or a worker.
     pub name: Option<String>,
     pub command: Vec<String>,
     pub ending: Option<Ending>,
     pub started_ns: u64,
     pub ended_ns: u64,
-    /// When its private and resident memory together were highest. Failing a full sample, its highest.
+    /// The sample with the highest sum of private bytes and RSS. If no sample has private bytes, it
+    /// is the one with the highest RSS.
     pub highest: Option<Sample>,
-    /// The full ones.
+    /// The samples that have PSS and private bytes as well as RSS.
     pub samples: Vec<Sample>,
 }
 
 pub struct Tree {
-    /// Each parent before its children.
+    /// Each parent comes before its children.
     pub members: Vec<Member>,
-    /// At each moment for which all have a fresh sample.
+    /// The total at each moment when all live processes have a fresh sample.
     pub totals: Vec<Total>,
 }
 
 #[derive(Clone, Copy, Default)]
 pub struct Total {
     pub at_ns: u64,
-    /// A page that processes share counts once in the first, and for each of them in the second.
+    /// A shared page counts once in `pss_bytes`, and once for each process in `rss_bytes`.
     pub pss_bytes: u64,
     pub rss_bytes: u64,
 }
@@ -54,7 +55,7 @@ impl Tree {
         for programs in processes_of(trace) {
             let (first, last) = (programs[0], programs[programs.len() - 1]);
             let parent = members.iter().rposition(|member| member.pid == first.identity.parent_pid);
-            // A rank's children inherit its variables.
+            // A rank's children inherit its environment variables, and so report the same rank.
             let is_new_rank = ranks.get(&first.identity.parent_pid) != Some(&last.identity.rank);
             ranks.insert(first.identity.pid, last.identity.rank);
             let worker = is_loader_worker(last).then(|| {
@@ -62,7 +63,8 @@ impl Tree {
                 *count += 1;
                 format!("DataLoader worker {}", *count - 1)
             });
-            // Before an exec, the pages were still the parent's.
+            // Only the last program's samples count: before an exec, the pages were still the
+            // parent's.
             let samples: Vec<_> =
                 last.samples.iter().filter(|sample| sample.shares.is_some()).copied().collect();
             let fullest = samples.iter().max_by_key(|sample| {
@@ -94,7 +96,7 @@ impl Tree {
         Self { totals: totals(&members), members }
     }
 
-    /// The `count` with most to themselves, or only `pid`, in the order of the tree.
+    /// The `count` processes with the most private bytes, or only `pid`, in the order of the tree.
     pub fn largest(&self, pid: Option<u32>, count: usize) -> Vec<&Member> {
         let members = self.members.iter().enumerate();
         let mut chosen: Vec<_> =
@@ -112,7 +114,8 @@ impl Tree {
     }
 }
 
-/// A fork or an exit changes the others' shares, so a sample from before one is stale.
+/// Adds up the processes' samples over time. A fork or an exit changes the PSS of the other
+/// processes, so it makes all earlier samples stale.
 fn totals(members: &[Member]) -> Vec<Total> {
     enum Event<'a> {
         Joins,

@@ -21,12 +21,13 @@ const MODEL_CODE: [&str; 3] = ["/torch/nn/modules/", "/torch/autograd/", "/torch
 /// A file and a line, or a library and an address. `None` where there is no frame.
 pub type SiteKey = Option<(NameId, u32)>;
 
-/// What a context's path from the root amounts to.
+/// What the path from the root to a context says about it: its site, and a few flags.
 #[derive(Clone, Copy, Default)]
 pub struct Origin {
     frame: Option<Label>,
     pub is_users: bool,
-    /// Only a sample of such blocks has these native frames, so they count under no site.
+    /// Only a sample of such blocks has these native frames, so the blocks are attributed to no
+    /// site.
     pub is_sampled: bool,
     /// The file of the outermost frame.
     script: Option<NameId>,
@@ -50,7 +51,7 @@ impl Origin {
 
 pub struct Sites<'a> {
     pub program: &'a Program,
-    /// By context.
+    /// `origins` and `work` are indexed by context id.
     origins: Vec<Origin>,
     work: Vec<Work>,
     module_names: HashMap<ContextId, String>,
@@ -103,8 +104,8 @@ impl<'a> Sites<'a> {
         }
     }
 
-    /// Whether the program ran any code of the user's own: a Python file outside the libraries, or a
-    /// program or library that lies in none of the folders into which software is installed.
+    /// Whether the program ran any code of the user's own: a Python file outside the libraries, or
+    /// a program or library that lies in none of the folders into which software is installed.
     pub fn ran_users_code(&self) -> bool {
         let is_installed = |library: NameId| {
             let mut folders = self.program.name(library).split(|&byte| byte == b'/').rev().skip(1);
@@ -128,7 +129,8 @@ impl<'a> Sites<'a> {
         self.module_names.get(&part).cloned()
     }
 
-    /// Of a context that is an operator, a node of the backward pass or a mark.
+    /// The name of a context that is an operator, a node of the backward pass or a
+    /// `record_function` scope.
     pub fn name_of(&self, context: ContextId) -> Option<String> {
         let (Label::Operator(name) | Label::Backward(name) | Label::Mark(name)) =
             self.program.context(context)?.label

@@ -1,4 +1,4 @@
-//! The numbers that `--site` takes. A line has the same one, and so one colour, wherever it appears.
+//! The numbers that `--site` takes. A line has the same number and colour wherever it appears.
 
 use std::collections::HashMap;
 
@@ -22,7 +22,7 @@ impl SiteNumbers {
         Self(numbers)
     }
 
-    /// It is 0 for a line that has no number.
+    /// The number of the line at `place`, or 0 if it has none.
     pub fn get(&self, place: &Place) -> usize {
         self.0.get(&key(place)).copied().unwrap_or(0)
     }

@@ -10,9 +10,10 @@ pub struct Frame {
     pub qualified_name: String,
     /// The line's text when the job ran, for the user's own code.
     pub source: Option<String>,
-    /// It is of neither the standard library nor an installed package.
+    /// Whether the file belongs to neither the standard library nor an installed package.
     pub is_users: bool,
-    /// The library and the address in it. Where the line is not known, it is 0 and the file is the library.
+    /// The library and the offset in it, for a native frame. If the source line is not known,
+    /// `line` is 0 and `file` is the library.
     pub native: Option<(String, u32)>,
 }
 
@@ -31,7 +32,7 @@ pub struct Place {
 }
 
 impl Place {
-    /// What tells one site from another.
+    /// The key that identifies a site: its file and line, or its library and offset.
     pub fn line(&self) -> Option<(&str, u32)> {
         self.site.as_ref().map(|frame| match &frame.native {
             Some((library, offset)) => (library.as_str(), *offset),

@@ -18,14 +18,15 @@ use super::Frame;
 use crate::programs::text_of;
 
 thread_local! {
-    /// One for all questions, since it takes long to unpack a library's debugging information.
+    /// All look-ups share one symbolizer, since unpacking a library's debugging information is
+    /// slow.
     static SYMBOLIZER: Symbolizer =
         Symbolizer::builder().enable_inlined_fns(false).enable_auto_reload(false).build();
 }
 
 pub struct Symbols {
     run_started_unix_s: u64,
-    /// By path and build id.
+    /// Whether the library on disk is the one that the job loaded, cached by path and build id.
     is_the_same: RefCell<HashMap<(PathBuf, Vec<u8>), bool>>,
 }
 
@@ -79,7 +80,8 @@ impl Symbols {
         }
     }
 
-    /// A library without a build id passes if it has not been touched since the run began.
+    /// Whether the file at `path` is the library that the job loaded. One without a build id passes
+    /// if it has not changed since the run began.
     fn check(&self, path: &Path, build_id: &[u8]) -> bool {
         let Some(status) = std::fs::metadata(path).ok().filter(std::fs::Metadata::is_file) else {
             return false;

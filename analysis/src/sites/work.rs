@@ -1,4 +1,13 @@
 //! What kind of work does a context stand for: which phase, module and operator?
+//!
+//! Contexts form a tree in which a parent always has a lower id than its children, so two passes
+//! are enough. A pass from the last context to the first notes what runs below each one. A pass
+//! from the first to the last then copies the parent's [`Work`] and updates it from the context's
+//! own label: a frame in one of torch's files, a module, an operator or an autograd node.
+//!
+//! The innermost evidence decides the phase, because Lightning runs the forward and backward passes
+//! inside the optimizer's step. Data loading is the exception: all that it calls stays in that
+//! phase.
 
 use std::collections::HashMap;
 
@@ -29,13 +38,13 @@ impl Phase {
 #[derive(Clone, Copy, Default)]
 pub struct Work {
     pub phase: Option<Phase>,
-    /// The context that is the module's `Part`.
+    /// The `Label::ModulePath` context of the innermost module that is running.
     pub module: Option<ContextId>,
     /// The context of the operator, or of the node of the backward pass.
     pub operator: Option<ContextId>,
     /// The backward pass is running a checkpointed part of the forward pass again.
     pub is_recomputed: bool,
-    /// An optimizer itself is at work, and not a gradient scaler around it.
+    /// Whether the code is the optimizer's own, and not that of a gradient scaler around it.
     pub is_optimizers: bool,
     in_closure: bool,
 }
@@ -46,11 +55,11 @@ struct Below {
     module: bool,
     backward: bool,
     optimizer: bool,
-    /// It is an operator, and a node that it made has run.
+    /// An autograd node is a direct child. For an operator, that means a node that it made has run.
     own_node: bool,
 }
 
-/// The parts of torch that tell the phase.
+/// The parts of torch whose frames reveal the phase.
 #[derive(Clone, Copy, PartialEq)]
 enum Code {
     Data,
@@ -72,8 +81,7 @@ const CODE: [(&str, Code); 8] = [
     ("amp/grad_scaler.py", Code::Scaler),
 ];
 
-/// By context. The innermost evidence decides, since Lightning runs everything inside an
-/// optimizer's step. Only loading data stays what it is, whatever it calls.
+/// The work of each context, indexed by context id.
 pub fn of(program: &Program) -> Vec<Work> {
     let code_in = |name: &Vec<u8>| {
         let name = String::from_utf8_lossy(name);
@@ -116,7 +124,8 @@ pub fn of(program: &Program) -> Vec<Work> {
         match context.label {
             Label::Frame { function, .. } => {
                 let caller = below[context.parent.0 as usize];
-                // The function that a closure calls for its loss, such as `training_step`.
+                // The function that an optimizer's closure calls for its loss, such as
+                // `training_step`, is the forward pass.
                 if work.in_closure && before.is_none() && caller.module && !caller.backward {
                     work.phase = Some(Phase::Forward);
                 }
@@ -133,7 +142,8 @@ pub fn of(program: &Program) -> Vec<Work> {
                     }
                     _ => {}
                 }
-                // This line of a step calls the closure.
+                // This line of the optimizer's `step` calls the closure, since a backward pass runs
+                // below it.
                 if work.phase == Some(Phase::Optimizer)
                     && program.name(function.name) == b"step"
                     && below[id as usize].backward
@@ -146,7 +156,8 @@ pub fn of(program: &Program) -> Vec<Work> {
             }
             Label::Operator(name) => {
                 work.operator = Some(ContextId(id));
-                // It begins before its own frame does, so the frames beside it say what it is.
+                // A compiled region begins before its own Python frame does, so its phase is taken
+                // from its sibling contexts.
                 if before.is_none() && program.name(name).starts_with(b"Torch-Compiled Region") {
                     let beside = below[context.parent.0 as usize];
                     let phase = if beside.optimizer { Phase::Optimizer } else { Phase::Forward };
@@ -174,8 +185,8 @@ pub fn of(program: &Program) -> Vec<Work> {
     all
 }
 
-/// The path of each module, such as `layer1.0.conv1`. The model with the most parameters is `""`.
-/// The paths in any other begin with its class.
+/// The path of each module, such as `layer1.0.conv1`. The model with the most parameters has the
+/// path `""`. In any other model, paths begin with that model's class.
 pub fn module_names(program: &Program) -> HashMap<ContextId, String> {
     let is_whole = |part: &ContextId| {
         program.context(*part).is_some_and(|part| part.parent == ContextId::ROOT)

@@ -18,14 +18,15 @@ use crate::sites::{Place, Sites};
 pub enum When {
     Peak,
     End,
-    /// At the end of that step, and after that operator. Both count from 1.
+    /// The end of this step, counted from 1.
     Step(u64),
+    /// Just after this operator, counted from 1.
     Operator(u64),
     Nanoseconds(u64),
 }
 
 pub enum OutOfRange {
-    /// The tensor log has only so many steps, or operators.
+    /// The tensor log has only this many steps or operators.
     Beyond(u64),
     /// The size limit has dropped that part.
     Thinned,
@@ -34,7 +35,7 @@ pub enum OutOfRange {
 pub struct Alive {
     pub pool: Pool,
     pub estimated: bool,
-    /// What was asked for, with a time moved back to the nearest that is known.
+    /// The moment that was asked for. A time is moved back to the nearest one that the log has.
     pub when: When,
     pub step: Option<u64>,
     /// At a peak: the index of the latest operator, and what made the last tensor.
@@ -50,11 +51,11 @@ pub struct Alive {
 pub struct Storage {
     pub bytes: u64,
     pub shape: Option<Shape>,
-    /// It has no shape, and lived within one operator: raw bytes that a kernel worked in.
+    /// Whether this is a kernel's scratch memory: it has no shape, and lived within one operator.
     pub is_workspace: bool,
     pub role: Option<Role>,
     pub place: Arc<Place>,
-    /// The one that owns a parameter or buffer, or else the one that made the tensor.
+    /// The module that owns a parameter or buffer, or else the module that made the tensor.
     pub module: Option<String>,
     pub step: Option<u64>,
     pub mark: Option<String>,
@@ -70,7 +71,7 @@ pub struct Group<'a> {
 /// The step, counted from 1, that is in progress.
 pub(super) fn step_at(sites: &Sites<'_>, clock: Clock) -> Option<u64> {
     let (_, steps) = sites.program.steps()?;
-    // A job that was cut short may have ended in the middle of one.
+    // A job that was cut short may have ended in the middle of a step.
     Some(clock.steps + 1).filter(|step| *step <= steps || sites.program.script_end_ns.is_none())
 }
 
@@ -78,7 +79,8 @@ pub(super) fn peak_of(sites: &Sites<'_>, pool: Pool) -> Option<Clock> {
     let state = sites.program.pools.get(&pool)?;
     let (bytes, mut highest) = (state.peak_bytes, (0, None));
     sites.program.tensor_log.moment_before(state.peak_ns.saturating_sub(1))?;
-    // Where a release was missed, the tensor log never gets as high as the pool's own books.
+    // If a release was missed, the tensor log never reaches the pool's recorded peak, so the
+    // highest level that it does reach is used.
     Replay::towards(sites, |keyframe| keyframe.at_ns < state.peak_ns).until(|replay, event| {
         if matches!(event, ReplayEvent::Made(_)) && replay.level(pool).bytes > highest.0 {
             highest = (replay.level(pool).bytes, Some(replay.clock));

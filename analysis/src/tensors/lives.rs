@@ -1,4 +1,4 @@
-//! Follows tensors to their deaths, which is what tells their roles.
+//! Follows tensors until they are freed, because a tensor's role depends on how its life ends.
 
 use std::ops::Range;
 

@@ -1,4 +1,9 @@
 //! What does each module of a model cost?
+//!
+//! One replay of the tensor log charges each tensor to the module that made it: as an activation if
+//! the forward pass made it, and as a gradient if an autograd node did. Activations are read when a
+//! backward pass begins, and gradients when it ends. Each reading adds children to their parents,
+//! and each module keeps its highest reading.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -13,7 +18,7 @@ use crate::sites::{Phase, Sites};
 
 /// Every figure includes the module's children.
 pub struct Module {
-    /// The whole path, and its last part.
+    /// The module's whole path. `short_name` is its last part.
     pub name: String,
     pub short_name: String,
     pub class: String,
@@ -22,20 +27,22 @@ pub struct Module {
     pub input: Option<Shape>,
     pub output: Option<Shape>,
     pub calls: u64,
-    /// The most that it had made and that was still alive as a backward pass began. With no
-    /// backward pass, as the model returned. `None` if it never ran by itself, as when compiled.
+    /// The most bytes that the module had made and that were still alive when a backward pass began
+    /// or, with no backward pass, when the model returned. `None` if the module never ran by
+    /// itself, as in a compiled model.
     pub activation_bytes: Option<u64>,
-    /// The most that was left when a backward pass was over.
+    /// The most bytes of gradients that were alive when a backward pass ended.
     pub gradient_bytes: Option<u64>,
-    /// How far above its start a call took the pool, at the most.
+    /// The most that one call raised the pool above its level at the start of the call.
     pub peak_bytes: Option<u64>,
 }
 
-/// A figure of each module, and the most that it has been when it mattered.
+/// A count of bytes for each module. `own` is the current count without children, and `most` is the
+/// highest reading with them.
 struct Gauge {
     own: Vec<u64>,
     most: Vec<u64>,
-    /// Where in the tensor log each had that most.
+    /// The position in the tensor log of each module's highest reading.
     positions: Vec<u64>,
 }
 
@@ -44,7 +51,8 @@ impl Gauge {
         Self { own: vec![0; modules], most: vec![0; modules], positions: vec![0; modules] }
     }
 
-    /// A child comes after its parent.
+    /// Takes a reading of `own`. A child comes after its parent, so one pass backwards adds up the
+    /// tree.
     fn note(&mut self, own: &[u64], parents: &[Option<usize>], position: u64) {
         let mut sums = own.to_vec();
         for (index, parent) in parents.iter().enumerate().rev() {
@@ -62,9 +70,9 @@ impl Gauge {
     }
 }
 
-/// Each model as a tree, parents first. The main model leads.
-pub fn of(subject: &SelectedProgram<'_>) -> Vec<Module> {
-    let (sites, kind) = (&subject.sites, subject.kind());
+/// The modules of each model in tree order, parents first. The main model comes first.
+pub fn of(selected: &SelectedProgram<'_>) -> Vec<Module> {
+    let (sites, kind) = (&selected.sites, selected.kind());
     let program = sites.program;
     let is_part = |(_, context): &(ContextId, &memshim_trace::context::Context)| {
         matches!(context.label, Label::ModulePath { .. })
@@ -81,7 +89,7 @@ pub fn of(subject: &SelectedProgram<'_>) -> Vec<Module> {
     let mut has_new_gradients = false;
     while let Some(event) = replay.next() {
         let (position, level) = (replay.clock.position, replay.bytes_of(kind));
-        // The gradients may be let go of before anything shows that the pass is over.
+        // The gradients may be freed before any event shows that the backward pass is over.
         let frees_gradient =
             matches!(event, ReplayEvent::Freed(tensor, ContextId::ROOT) if tensor.born_in_node);
         if frees_gradient && std::mem::take(&mut has_new_gradients) {
@@ -150,7 +158,7 @@ pub fn of(subject: &SelectedProgram<'_>) -> Vec<Module> {
         .max_by_key(|root| activations.most[*root])
         .filter(|root| activations.most[*root] > 0)
     {
-        let outside = outside_modules(subject, activations.positions[root]);
+        let outside = outside_modules(selected, activations.positions[root]);
         activations.most[root] = activations.most[root].saturating_add(outside);
     }
 
@@ -188,8 +196,8 @@ pub fn of(subject: &SelectedProgram<'_>) -> Vec<Module> {
 }
 
 /// The activations that no module made: the model's input, and what the loss keeps.
-fn outside_modules(subject: &SelectedProgram<'_>, position: u64) -> u64 {
-    let (sites, kind) = (&subject.sites, subject.kind());
+fn outside_modules(selected: &SelectedProgram<'_>, position: u64) -> u64 {
+    let (sites, kind) = (&selected.sites, selected.kind());
     let lives = lives::during(sites, position..position + 1).into_iter();
     let descriptors =
         lives.filter(|life| life.role == Some(Role::Activation)).map(|life| life.tensor.descriptor);
@@ -230,8 +238,8 @@ pub fn depth_for(all: &[Module], rows: usize) -> usize {
     (1..=deepest).take_while(fits).last().unwrap_or(1)
 }
 
-/// The `count` costliest modules of one cut through the trees, in their order. The cut lies as deep
-/// as `depth` and `count` allow.
+/// The `count` costliest modules of one level of the trees, in tree order, so that none contains
+/// another. The level lies as deep as `depth` and `count` allow.
 pub fn side_by_side(all: &[Module], depth: usize, count: usize) -> Vec<&Module> {
     let cost = |module: &Module| {
         let kept = [
@@ -250,7 +258,8 @@ pub fn side_by_side(all: &[Module], depth: usize, count: usize) -> Vec<&Module> 
         (0..all.len()).filter(is_cut).filter(|index| cost(&all[*index]) > 0).collect()
     };
     let deepest = all.iter().map(|module| module.depth).max().unwrap_or(0).min(depth);
-    // A cut of two or three says little, so the next is taken even if it has to be trimmed.
+    // A level with three modules or fewer says little, so the next is taken even if it must be
+    // trimmed.
     let chosen = (1..deepest).find(|depth| cut(*depth).len() > 3 && cut(depth + 1).len() > count);
     let mut indices = cut(chosen.unwrap_or(deepest));
     indices.sort_by_key(|index| std::cmp::Reverse(cost(&all[*index])));

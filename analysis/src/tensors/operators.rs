@@ -11,7 +11,7 @@ use super::replay::{Callee, OpenCalls, Replay, ReplayEvent};
 use crate::accuracy::signed;
 use crate::sites::Place;
 
-/// The calls of one operator in one module and phase. Outside any module, on one line.
+/// The calls of one operator in one module and phase. Calls outside any module are grouped by line.
 pub struct Operator {
     pub place: Place,
     pub figures: Figures,
@@ -20,15 +20,15 @@ pub struct Operator {
 #[derive(Clone, Copy, Default)]
 pub struct Figures {
     pub calls: u64,
-    /// Allocated less freed, by all calls together.
+    /// The bytes that all the calls allocated, less those that they freed.
     pub net_bytes: i64,
     /// The most that one call had taken at one time.
     pub peak_bytes: u64,
 }
 
-/// By net bytes.
-pub fn of(subject: &SelectedProgram<'_>) -> Vec<Operator> {
-    let (sites, kind) = (&subject.sites, subject.kind());
+/// The operators, the one with the most net bytes first.
+pub fn of(selected: &SelectedProgram<'_>) -> Vec<Operator> {
+    let (sites, kind) = (&selected.sites, selected.kind());
     let (mut by_context, mut open) =
         (Map::<ContextId, Figures>::default(), OpenCalls::<i64>::new());
     for event in Replay::new(sites) {

@@ -1,5 +1,9 @@
-//! Plays a tensor log, and keeps count of what is alive as it goes.
-//! It jumps over the sections that its question does not need.
+//! Plays a tensor log, and keeps track of the live tensors as it goes.
+//!
+//! A long log is not played whole: `sections` chooses the sections that a question needs. Each
+//! section begins with a keyframe that lists the tensors alive at that point. After a gap, the
+//! replay restores its state from the keyframe and yields [`ReplayEvent::Jump`], so the set of live
+//! tensors is right at every position that is played.
 
 use memshim_trace::Map;
 use memshim_trace::context::{ContextId, Label};
@@ -11,18 +15,19 @@ use memshim_trace::tensor_log::{Entry, Keyframe, TensorDescriptor};
 use super::sections;
 use crate::sites::{Phase, Sites};
 
-/// Calls that never return are forgotten beyond this many.
+/// At most this many calls are tracked as open, since some never return.
 const MAX_OPEN: usize = 1024;
 
 /// How far the tensor log has come, by each measure.
 #[derive(Clone, Copy, Default)]
 pub struct Clock {
-    /// Entries played. The state "at" a position is that after so many.
+    /// The number of entries played. The state "at" a position is the state after that many
+    /// entries.
     pub position: u64,
-    /// Those that have ended.
+    /// The number of steps that have ended.
     pub steps: u64,
     pub optimizer_steps: u64,
-    /// Those that have begun. A node of the backward pass is an operator too.
+    /// The number of operators that have begun. A node of the backward pass counts as an operator.
     pub operators: u64,
     pub nodes: u64,
     pub backward_passes: u64,
@@ -34,7 +39,7 @@ pub struct Tensor<'a> {
     pub number: u64,
     pub descriptor: &'a TensorDescriptor,
     pub born: Clock,
-    /// It was born in a part that was not played, at some time after `born`.
+    /// The tensor was made in a part of the log that was not played, at some time after `born`.
     pub born_unseen: bool,
     pub born_in_node: bool,
     pub is_input: bool,
@@ -51,7 +56,7 @@ pub enum Callee {
 
 pub enum ReplayEvent<'a> {
     Made(Tensor<'a>),
-    /// By that operator.
+    /// A tensor, and the context of the operator that freed it.
     Freed(Tensor<'a>, ContextId),
     Call(Callee, ContextId),
     Return(Callee, ContextId),
@@ -64,10 +69,10 @@ pub enum ReplayEvent<'a> {
 
 pub struct Replay<'a> {
     pub clock: Clock,
-    /// A node has run, and nothing since that is no part of a backward pass.
+    /// Whether an autograd node has run, and nothing outside a backward pass has run since.
     pub in_backward: bool,
     sites: &'a Sites<'a>,
-    /// Those still to be played, the last first.
+    /// The sections still to be played, in reverse order.
     sections: Vec<&'a LogSection>,
     entries: Box<dyn Iterator<Item = Entry> + 'a>,
     descriptors: &'a [TensorDescriptor],
@@ -79,7 +84,7 @@ pub struct Replay<'a> {
     open_marks: Vec<ContextId>,
 }
 
-/// The calls in progress, each with what a question wants to know about it.
+/// The calls in progress, each with a value that the user of the replay keeps for it.
 pub struct OpenCalls<T>(pub Vec<(ContextId, T)>);
 
 impl<T> OpenCalls<T> {
@@ -98,19 +103,21 @@ impl<T> OpenCalls<T> {
         self.0.iter_mut().rev().find(|(open, _)| *open == context).map(|(_, value)| value)
     }
 
-    /// Other threads' calls may have begun since, so it need not be the latest.
+    /// Ends the latest call of `context`. Other threads may have begun calls since, so it need not
+    /// be the last in the list.
     pub fn end(&mut self, context: ContextId) -> Option<T> {
         Some(self.0.remove(self.0.iter().rposition(|(open, _)| *open == context)?).1)
     }
 }
 
 impl<'a> Replay<'a> {
-    /// Of the whole run, or else of its start and its end.
+    /// A replay of the whole run or, if that is too long, of its start and its end.
     pub fn new(sites: &'a Sites<'a>) -> Self {
         Self::of(sites, sections::both_ends(&sites.program.tensor_log))
     }
 
-    /// Of the last section that `begins_before` a moment, if that is kept, and on to the next gap.
+    /// A replay that leads to a moment and on to the next gap. `begins_before` says whether a
+    /// keyframe comes before that moment.
     pub fn towards(sites: &'a Sites<'a>, begins_before: impl Fn(&Keyframe) -> bool) -> Self {
         Self::of(sites, sections::towards(&sites.program.tensor_log, begins_before))
     }
@@ -119,7 +126,7 @@ impl<'a> Replay<'a> {
         Self::towards(sites, |keyframe| keyframe.position < position)
     }
 
-    /// Towards the end of that step.
+    /// A replay that leads to the end of `step`.
     pub fn towards_step(sites: &'a Sites<'a>, step: u64) -> Self {
         Self::towards(sites, |keyframe| keyframe.ticks(sites.program.ticks.best()) < step)
     }
@@ -142,7 +149,7 @@ impl<'a> Replay<'a> {
         }
     }
 
-    /// Whether it has been played up to a part that was dropped.
+    /// Whether the replay has reached a part of the log that was dropped.
     pub fn is_at_gap(&self) -> bool {
         let tensor_log = &self.sites.program.tensor_log;
         let ends_here = |section: &LogSection| section.end() == self.clock.position;
@@ -159,7 +166,7 @@ impl<'a> Replay<'a> {
         self.levels.iter().find(|(own, _)| *own == pool).map_or(Amount::ZERO, |(_, level)| *level)
     }
 
-    /// On all devices together.
+    /// The live bytes of `kind`, on all devices together.
     pub fn bytes_of(&self, kind: PoolKind) -> u64 {
         self.levels
             .iter()
@@ -174,8 +181,8 @@ impl<'a> Replay<'a> {
         self.open_marks.last().copied()
     }
 
-    /// Whether it is a Python number that was made a tensor for the call that has just returned.
-    /// It is freed a moment later, and is no part of what the call leaves behind.
+    /// Whether `tensor` is a Python number that torch wrapped for the call that has just returned.
+    /// It is freed a moment later, so it does not count as left behind by the call.
     pub fn is_argument(&self, tensor: &Tensor<'_>) -> bool {
         tensor.born.operators + 1 == self.clock.operators
             && tensor.descriptor.shape.is_some_and(|shape| shape.sizes().is_empty())
@@ -221,7 +228,8 @@ impl<'a> Replay<'a> {
             steps: keyframe.ticks(self.source),
             optimizer_steps: keyframe.ticks(Some(StepSource::Optimizer)),
             operators: keyframe.operators,
-            // These two are only ever compared.
+            // A keyframe lacks these two counts. They are only ever compared, so it is enough that
+            // they rise across a gap.
             nodes: born.nodes + passes,
             backward_passes: born.backward_passes + passes,
         };

@@ -1,4 +1,15 @@
-//! What is a tensor for? A model says which are its own. The rest is told from how each lived.
+//! What is a tensor for?
+//!
+//! The tensor log says which tensors are a model's parameters and buffers. Every other role is
+//! inferred from the phase in which a tensor was made, and from how long it lived:
+//!
+//! - An activation was made in the forward pass and lived until a backward pass, or was not
+//!   short-lived. Recomputed tensors and inputs that the backward pass needed count too.
+//! - A gradient was made by an autograd node, and was not freed within the backward pass.
+//! - Optimizer state was made by the optimizer, and outlived that step.
+//! - A temporary is any other tensor that was freed in the step that made it or in the next.
+//!
+//! A tensor has at most one role. One that fits none of these, such as a data set, has `None`.
 
 use memshim_trace::context::ContextId;
 
@@ -16,7 +27,7 @@ pub enum Role {
 }
 
 impl Role {
-    /// With `None` last, for tensors that are none of these, such as a data set.
+    /// All the roles, and then `None` for tensors that have no role, such as a data set.
     pub const ALL: [Option<Self>; 7] = [
         Some(Self::Parameter),
         Some(Self::Buffer),
@@ -43,7 +54,8 @@ impl Role {
     }
 }
 
-/// `death` is when and by which operator it was freed, if that was before `end`.
+/// The role of `tensor`. `death` says when and by which operator it was freed, if that was before
+/// `end`, where the replay stopped.
 pub fn of(
     sites: &Sites<'_>,
     tensor: &Tensor<'_>,
@@ -58,7 +70,7 @@ pub fn of(
     let freed_in_backward =
         death.is_some_and(|(_, by)| sites.work(by).phase == Some(Phase::Backward));
     let waited_for_backward = last.backward_passes > born.backward_passes;
-    // What `main` lets go of as it returns is no temporary, however short the job.
+    // A tensor that is freed only because `main` returns is not a temporary, however short the job.
     let is_brief = death.is_some_and(|(died, by)| {
         died.steps <= born.steps + 1
             && (died.operators < end.operators || by != ContextId::ROOT || work.phase.is_some())
@@ -74,7 +86,8 @@ pub fn of(
         Some(Phase::Optimizer) if work.is_optimizers => {
             (last.optimizer_steps > born.optimizer_steps).then_some(Role::OptimizerState)
         }
-        // cuBLAS takes its workspace in the first forward pass, and keeps it.
+        // cuBLAS allocates its workspace in the first forward pass and keeps it. So a block without
+        // a shape is an activation only if the backward pass frees it.
         Some(Phase::Forward) if tensor.descriptor.shape.is_none() => {
             freed_in_backward.then_some(Role::Activation)
         }

@@ -5,11 +5,14 @@
 use memshim_trace::model::{LogSection, TensorLog};
 use memshim_trace::tensor_log::Keyframe;
 
-/// The entries that are played on the way to a moment, and for a question about the whole run.
+/// If a moment's section begins within this many entries, the log is played from its start.
 const MAX_ON_THE_WAY: u64 = 8 << 20;
+/// About this many entries at most are played for a question about the whole run.
 const MAX_IN_ALL: u64 = 64 << 20;
 
-/// The last that `begins_before` a moment, those on to the next gap, and some that lead up to it.
+/// The sections to play for one moment: the last one that `begins_before` it, and those that follow
+/// up to the next gap. Of the earlier sections, all are included if they are short, and otherwise
+/// only the first and the one just before.
 pub fn towards(
     tensor_log: &TensorLog,
     begins_before: impl Fn(&Keyframe) -> bool,
@@ -23,7 +26,7 @@ pub fn towards(
     chosen.map(|at| all[at]).collect()
 }
 
-/// All, or else those of the start and of the end.
+/// All the sections or, if the log is too long, those at its start and at its end.
 pub fn both_ends(tensor_log: &TensorLog) -> Vec<&LogSection> {
     let (total, mut before) = (tensor_log.sections().map(LogSection::length).sum::<u64>(), 0);
     let is_at_an_end = |section: &&LogSection| {

@@ -17,7 +17,8 @@ pub struct SelectedProgram<'a> {
     pub others: Vec<u32>,
 }
 
-/// A key by which a program's pools are compared: a GPU's tensors first, then any tensors, then size.
+/// A key by which a program's pools are compared: a GPU's tensors first, then any tensors, then
+/// size.
 fn weight(program: &Program, kind: Option<PoolKind>) -> Option<(bool, bool, u64, PoolKind)> {
     let pools = program.pools.iter().filter(|(pool, _)| kind.is_none_or(|kind| pool.kind == kind));
     let counts = |pool: &Pool| kind.is_some() || pool.kind != PoolKind::Mmap;
@@ -28,7 +29,8 @@ fn weight(program: &Program, kind: Option<PoolKind>) -> Option<(bool, bool, u64,
 }
 
 impl<'a> SelectedProgram<'a> {
-    /// Of the programs that `pid` allows, the one with the best steps and the most tensors.
+    /// Chooses among the programs that `pid` allows. It prefers one with tensors, then the one with
+    /// the best step source, and then the one with the largest pool.
     pub fn of(
         trace: &'a Trace,
         symbols: &'a Symbols,
@@ -42,8 +44,8 @@ impl<'a> SelectedProgram<'a> {
                 .filter(move |program| pid.is_none_or(|pid| pid == program.identity.pid))
         };
         let program = allowed().rev().max_by_key(|program| {
-            let signal = program.steps().map(|(signal, _)| std::cmp::Reverse(source_order(signal)));
-            (program.tensor_log.made > 0, signal, weight(program, asked))
+            let source = program.steps().map(|(source, _)| std::cmp::Reverse(source_order(source)));
+            (program.tensor_log.made > 0, source, weight(program, asked))
         })?;
         let others =
             allowed().filter(|other| other.tensor_log.made > 0).map(|other| other.identity.pid);
@@ -66,7 +68,7 @@ impl<'a> SelectedProgram<'a> {
             .unwrap_or(PoolKind::Heap)
     }
 
-    /// Whether events of that kind were lost.
+    /// Whether the figures of the pools that are shown are less than exact.
     pub fn is_estimated(&self) -> bool {
         let program = self.sites.program;
         program.lost.iter().any(|(kind, _)| kind.is_none())
@@ -78,7 +80,8 @@ impl<'a> SelectedProgram<'a> {
         sections::share_played(&self.sites.program.tensor_log)
     }
 
-    /// The pools of a table that has rows for each, the most telling first.
+    /// The pools to show in a table that has rows for each pool. Those of [`Self::kind`] come
+    /// first, and then the larger before the smaller.
     pub fn pools(&self) -> Vec<Pool> {
         let kind = self.kind();
         let is_wanted =

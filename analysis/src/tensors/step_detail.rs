@@ -1,4 +1,4 @@
-//! One step under the glass: its calls in order, and the tensors that live through them.
+//! One step in detail: its calls in order, and the tensors that are alive during them.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -14,16 +14,17 @@ use super::{Role, SelectedProgram};
 use crate::accuracy::signed;
 use crate::sites::{Phase, Place};
 
-/// Where there is no step to show, so many entries on either side of the peak are.
-const REACH: u64 = 200_000;
+/// If there is no step to show, this many entries on either side of the peak are shown instead.
+const ENTRIES_AROUND_PEAK: u64 = 200_000;
 const MAX_LIFETIMES: usize = 30;
 
 pub struct Call {
-    /// Counted through the whole run, from 1.
+    /// The call's index in the whole run, counted from 1.
     pub index: u64,
     pub place: Arc<Place>,
     pub mark: Option<String>,
-    /// Of the pool: how it changed, what it held at the most, and what afterwards.
+    /// The change in the pool over the call. `peak_bytes` is the most that the pool held during the
+    /// call, and `after_bytes` is what it held afterwards.
     pub net_bytes: i64,
     pub peak_bytes: u64,
     pub after_bytes: u64,
@@ -31,7 +32,7 @@ pub struct Call {
 
 pub struct Lifetime {
     pub storage: Storage,
-    /// The indices of the operators, within those that are shown.
+    /// The indices of the operators during which the tensor lived, clipped to those that are shown.
     pub operators: Range<u64>,
     pub is_at_peak: bool,
 }
@@ -45,26 +46,28 @@ pub struct StepDetail {
     pub calls: Vec<Call>,
     /// Each `record_function` scope, with the index of the last operator before it.
     pub marks: Vec<(u64, String)>,
-    /// By operator: the bytes of each role when the pool was highest, up to the next operator.
+    /// For each operator, the bytes of each role at the pool's highest level before the next
+    /// operator.
     pub levels: Vec<Level>,
     /// The largest tensors, in order of birth.
     pub lifetimes: Vec<Lifetime>,
 }
 
 /// The calls of step `number`.
-pub fn calls(subject: &SelectedProgram<'_>, number: u64) -> Result<Vec<Call>, OutOfRange> {
-    let steps = subject.sites.program.steps().map_or(0, |(_, steps)| steps);
+pub fn calls(selected: &SelectedProgram<'_>, number: u64) -> Result<Vec<Call>, OutOfRange> {
+    let steps = selected.sites.program.steps().map_or(0, |(_, steps)| steps);
     // The step in which a job was killed never ended.
     let begun =
-        steps.max(1) + u64::from(steps > 0 && subject.sites.program.script_end_ns.is_none());
+        steps.max(1) + u64::from(steps > 0 && selected.sites.program.script_end_ns.is_none());
     (1..=begun).contains(&number).then_some(()).ok_or(OutOfRange::Beyond(steps))?;
-    Ok(follow(subject, span_of(subject, number, false).ok_or(OutOfRange::Thinned)?).calls)
+    Ok(follow(selected, span_of(selected, number, false).ok_or(OutOfRange::Thinned)?).calls)
 }
 
-/// From the end of the step before. For a chart it goes on to the next operator, which takes in a
-/// `zero_grad`, and the first step leaves out the set-up.
-fn span_of(subject: &SelectedProgram<'_>, number: u64, for_chart: bool) -> Option<Range<Clock>> {
-    let mut replay = Replay::towards_step(&subject.sites, number);
+/// The span of step `number`, which begins at the end of the step before. For a chart, the span
+/// goes on up to the next operator, so that it includes a `zero_grad`, and step 1 leaves out the
+/// set-up.
+fn span_of(selected: &SelectedProgram<'_>, number: u64, for_chart: bool) -> Option<Range<Clock>> {
+    let mut replay = Replay::towards_step(&selected.sites, number);
     let mut start = if number > 1 {
         Some(replay.until(|replay, _| replay.clock.steps + 1 == number)?)
     } else {
@@ -74,7 +77,7 @@ fn span_of(subject: &SelectedProgram<'_>, number: u64, for_chart: bool) -> Optio
     replay.until(|replay, event| {
         let operator = match event {
             ReplayEvent::Call(Callee::Operator | Callee::Node, context) => {
-                Some(subject.sites.work(*context))
+                Some(selected.sites.work(*context))
             }
             _ => None,
         };
@@ -93,8 +96,8 @@ fn span_of(subject: &SelectedProgram<'_>, number: u64, for_chart: bool) -> Optio
     is_whole.then(|| start.unwrap_or_default()..before)
 }
 
-fn follow(subject: &SelectedProgram<'_>, span: Range<Clock>) -> StepDetail {
-    let (sites, kind) = (&subject.sites, subject.kind());
+fn follow(selected: &SelectedProgram<'_>, span: Range<Clock>) -> StepDetail {
+    let (sites, kind) = (&selected.sites, selected.kind());
     let (mut calls, mut marks, mut places) = (Vec::<Call>::new(), Vec::new(), HashMap::new());
     let mut open = OpenCalls::<(usize, u64)>::new();
     Replay::towards(sites, |keyframe| keyframe.position <= span.start.position).until(
@@ -146,11 +149,11 @@ fn follow(subject: &SelectedProgram<'_>, span: Range<Clock>) -> StepDetail {
 
 impl StepDetail {
     /// Step `number`, or else the one with the peak. `None` if it has no operator.
-    pub fn of(subject: &SelectedProgram<'_>, number: Option<u64>) -> Option<Self> {
-        let sites = &subject.sites;
-        let peak = alive::peak_of(sites, *subject.pools().first()?)?;
+    pub fn of(selected: &SelectedProgram<'_>, number: Option<u64>) -> Option<Self> {
+        let sites = &selected.sites;
+        let peak = alive::peak_of(sites, *selected.pools().first()?)?;
         let chosen = number.or(alive::step_at(sites, peak));
-        let span = chosen.and_then(|number| span_of(subject, number, true));
+        let span = chosen.and_then(|number| span_of(selected, number, true));
         let span = span.filter(|span| number.is_some() || span.start.position < peak.position);
         // A step that was asked for is not replaced by another.
         (span.is_some() || number.is_none()).then_some(())?;
@@ -164,26 +167,26 @@ impl StepDetail {
                 .rfind(|section| section.keyframe.position < peak.position);
             let first = peak
                 .position
-                .saturating_sub(REACH)
+                .saturating_sub(ENTRIES_AROUND_PEAK)
                 .max(section.map_or(0, |section| section.keyframe.position));
             let start =
                 (first > 0).then(|| replay.until(|replay, _| replay.clock.position >= first));
             replay.until(|replay, event| {
-                replay.clock.position >= peak.position + REACH
+                replay.clock.position >= peak.position + ENTRIES_AROUND_PEAK
                     || matches!(event, ReplayEvent::ScriptEnds)
             });
             start.flatten().unwrap_or_default()..replay.clock
         });
         let mut lives = lives::during(sites, span.start.position..span.end.position + 1);
-        lives.retain(|life| life.tensor.descriptor.pool.kind == subject.kind());
+        lives.retain(|life| life.tensor.descriptor.pool.kind == selected.kind());
         let (levels, peak) = levels(&lives, &span);
-        let lifetimes = lifetimes(subject, &lives, &span, peak);
-        Some(Self { number, levels, lifetimes, ..follow(subject, span) })
+        let lifetimes = lifetimes(selected, &lives, &span, peak);
+        Some(Self { number, levels, lifetimes, ..follow(selected, span) })
             .filter(|step| !step.calls.is_empty())
     }
 }
 
-/// Also returns the position of the highest.
+/// The level at each operator of `span`, and the position in the log of the highest level.
 fn levels(lives: &[TensorLife<'_>], span: &Range<Clock>) -> (Vec<Level>, u64) {
     let changes = lives.iter().flat_map(|life| {
         let death = life.died.filter(|died| died.position <= span.end.position);
@@ -216,7 +219,7 @@ fn levels(lives: &[TensorLife<'_>], span: &Range<Clock>) -> (Vec<Level>, u64) {
 }
 
 fn lifetimes(
-    subject: &SelectedProgram<'_>,
+    selected: &SelectedProgram<'_>,
     lives: &[TensorLife<'_>],
     span: &Range<Clock>,
     peak: u64,
@@ -232,7 +235,7 @@ fn lifetimes(
         let end = life.died.map_or(u64::MAX, |died| died.operators).min(span.end.operators);
         life.tensor.born.operators.max(span.start.operators)..end + 1
     };
-    // What lives within one operator matters only if that is where the peak is.
+    // A tensor that lives within one operator matters only if it is alive at the peak.
     largest.retain(|life| {
         is_at_peak(life) || life.freed_by == ContextId::ROOT || operators(life).count() > 1
     });
@@ -245,7 +248,7 @@ fn lifetimes(
     largest.sort_by_key(|life| life.tensor.number);
     let mut places = HashMap::new();
     let lifetime = |life: &TensorLife<'_>| Lifetime {
-        storage: Storage::of(&subject.sites, life, &mut places),
+        storage: Storage::of(&selected.sites, life, &mut places),
         operators: operators(life),
         is_at_peak: is_at_peak(life),
     };

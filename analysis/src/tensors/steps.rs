@@ -10,7 +10,8 @@ use super::replay::{Replay, ReplayEvent};
 /// Step 1 includes all that came before the loop.
 pub struct Step {
     pub pool: Pool,
-    /// Outside the pools of tensors, and in them if the tensor log is not whole, a long run's steps are merged: a row is for `first..=step`.
+    /// The row covers the steps `first..=step`. A long run's steps are merged if they come from the
+    /// history: for a pool without tensors, or if the tensor log cannot be played whole.
     pub first: u64,
     pub step: u64,
     pub peak_bytes: u64,
@@ -18,20 +19,20 @@ pub struct Step {
 }
 
 /// For each pool, its steps in order.
-pub fn of(subject: &SelectedProgram<'_>) -> Vec<Vec<Step>> {
-    let Some((source, steps)) = subject.sites.program.steps() else { return Vec::new() };
+pub fn of(selected: &SelectedProgram<'_>) -> Vec<Vec<Step>> {
+    let Some((source, steps)) = selected.sites.program.steps() else { return Vec::new() };
     let of_pool = |pool: Pool| match pool.kind.holds_tensors()
-        && subject.share_played().is_none()
-        && !subject.sites.program.is_reduced
+        && selected.share_played().is_none()
+        && !selected.sites.program.is_reduced
     {
-        true => from_log(subject, pool, steps),
-        false => from_history(subject, pool, (source, steps)),
+        true => from_log(selected, pool, steps),
+        false => from_history(selected, pool, (source, steps)),
     };
-    subject.pools().into_iter().map(of_pool).collect()
+    selected.pools().into_iter().map(of_pool).collect()
 }
 
-fn from_log(subject: &SelectedProgram<'_>, pool: Pool, steps: u64) -> Vec<Step> {
-    let (mut replay, mut rows, mut peak_bytes) = (Replay::new(&subject.sites), Vec::new(), 0);
+fn from_log(selected: &SelectedProgram<'_>, pool: Pool, steps: u64) -> Vec<Step> {
+    let (mut replay, mut rows, mut peak_bytes) = (Replay::new(&selected.sites), Vec::new(), 0);
     for step in 1..=steps {
         let ended = replay.until(|replay, event| {
             peak_bytes = replay.level(pool).bytes.max(peak_bytes);
@@ -53,13 +54,13 @@ fn from_log(subject: &SelectedProgram<'_>, pool: Pool, steps: u64) -> Vec<Step> 
 }
 
 fn from_history(
-    subject: &SelectedProgram<'_>,
+    selected: &SelectedProgram<'_>,
     pool: Pool,
     (source, steps): (StepSource, u64),
 ) -> Vec<Step> {
     let (mut rows, mut row) =
         (Vec::new(), Step { pool, first: 1, step: 0, peak_bytes: 0, live: Amount::ZERO });
-    for point in subject.sites.program.history.points().iter().filter(|point| !point.teardown) {
+    for point in selected.sites.program.history.points().iter().filter(|point| !point.teardown) {
         if let Some(change) = point.pools.iter().find(|change| change.pool == pool) {
             (row.peak_bytes, row.live) = (row.peak_bytes.max(change.high_bytes), change.live);
         }
@@ -74,7 +75,7 @@ fn from_history(
     rows
 }
 
-/// At most `count` of them, evenly spread, with the first, the last and the highest.
+/// At most `count` of the steps, evenly spread, including the first, the last and the highest.
 pub fn spread(steps: &[Step], count: usize) -> Vec<&Step> {
     if steps.len() <= count {
         return steps.iter().collect();

@@ -1,4 +1,4 @@
-//! The births and deaths of tensors in order: all of them, or of a long run those around the peak.
+//! The births and deaths of tensors in order. For a long run, only those around the peak.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -8,8 +8,8 @@ use memshim_trace::pool::Pool;
 use super::alive::{self, Storage};
 use super::{SelectedProgram, lives};
 
-/// So many entries of the tensor log on either side of the peak.
-const REACH: u64 = 30_000;
+/// The window has this many entries of the tensor log on either side of the peak.
+const ENTRIES_AROUND_PEAK: u64 = 30_000;
 
 pub struct Window {
     pub is_whole_run: bool,
@@ -20,52 +20,53 @@ pub struct Window {
 pub struct WindowedTensor {
     pub pool: Pool,
     pub storage: Storage,
-    /// `None` if that lies outside the window.
+    /// `born` and `died` are `None` if the event lies outside the window.
     pub born: Option<When>,
     pub died: Option<When>,
 }
 
 #[derive(Clone, Copy, Default)]
 pub struct When {
-    /// Its place in the order of events.
+    /// The event's position in the tensor log.
     pub position: u64,
-    /// The end of the interval that it fell in.
+    /// The end of the interval in which the event fell.
     pub at_ns: u64,
 }
 
-fn positions(subject: &SelectedProgram<'_>) -> Range<u64> {
-    let tensor_log = &subject.sites.program.tensor_log;
-    if tensor_log.length() <= 2 * REACH {
+fn positions(selected: &SelectedProgram<'_>) -> Range<u64> {
+    let tensor_log = &selected.sites.program.tensor_log;
+    if tensor_log.length() <= 2 * ENTRIES_AROUND_PEAK {
         return 0..tensor_log.length();
     }
-    let peak = subject.pools().first().and_then(|pool| alive::peak_of(&subject.sites, *pool));
+    let peak = selected.pools().first().and_then(|pool| alive::peak_of(&selected.sites, *pool));
     let middle = peak.map_or(tensor_log.length(), |peak| peak.position);
     let section = tensor_log
         .sections()
         .rfind(|section| section.keyframe.position < middle)
         .unwrap_or(tensor_log.last());
-    middle.saturating_sub(REACH).max(section.keyframe.position)..(middle + REACH).min(section.end())
+    middle.saturating_sub(ENTRIES_AROUND_PEAK).max(section.keyframe.position)
+        ..(middle + ENTRIES_AROUND_PEAK).min(section.end())
 }
 
 impl Window {
-    pub fn of(subject: &SelectedProgram<'_>) -> Self {
-        let (sites, Range { start, end }) = (&subject.sites, positions(subject));
-        let (pools, mut places) = (subject.pools(), HashMap::new());
+    pub fn of(selected: &SelectedProgram<'_>) -> Self {
+        let (sites, Range { start, end }) = (&selected.sites, positions(selected));
+        let (pools, mut places) = (selected.pools(), HashMap::new());
         let lives = lives::during(sites, start..end + 1);
         let tensor_log = &sites.program.tensor_log;
         let when = |position| When { position, at_ns: tensor_log.time_of(position).unwrap_or(0) };
-        let stays =
-            lives.iter().filter(|life| pools.contains(&life.tensor.descriptor.pool)).map(|life| {
-                WindowedTensor {
-                    pool: life.tensor.descriptor.pool,
-                    storage: Storage::of(sites, life, &mut places),
-                    born: Some(life.tensor.born.position).filter(|at| *at > start).map(when),
-                    died: life.died.map(|died| died.position).filter(|at| *at <= end).map(when),
-                }
+        let windowed = lives
+            .iter()
+            .filter(|life| pools.contains(&life.tensor.descriptor.pool))
+            .map(|life| WindowedTensor {
+                pool: life.tensor.descriptor.pool,
+                storage: Storage::of(sites, life, &mut places),
+                born: Some(life.tensor.born.position).filter(|at| *at > start).map(when),
+                died: life.died.map(|died| died.position).filter(|at| *at <= end).map(when),
             });
         Self {
             is_whole_run: (start, end) == (0, sites.program.tensor_log.length()),
-            tensors: stays.collect(),
+            tensors: windowed.collect(),
         }
     }
 }

@@ -1,7 +1,8 @@
 //! What has changed between two runs, by pool and by site?
 //!
-//! The main process of one is compared with that of the other. Edits move lines, so sites are paired
-//! within a function: by their text, then by their number, and then the one that is left over.
+//! The main process of one run is compared with that of the other. Edits move lines, so sites are
+//! paired within a function, in rounds: first by their source text, then by their line number, and
+//! last if just one site is left on each side. Each site is paired at most once.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -14,13 +15,13 @@ use crate::sites::Place;
 use crate::verdict::{Doubt, LeakVerdict};
 use crate::{Process, Summary};
 
-/// Every pair is the old, then the new.
+/// Two runs compared. In every pair, the old run comes first.
 pub struct Diff<'a> {
     pub summaries: [&'a Summary; 2],
     pub processes: [&'a Process; 2],
-    /// The most telling first.
+    /// The pools of either run, primary pools first.
     pub pools: Vec<(Pool, [Option<&'a PoolSummary>; 2])>,
-    /// Those that have changed, by most first.
+    /// The sites that changed, the largest change first.
     pub sites: Vec<Change<'a>>,
     pub leaks: Vec<[Option<&'a Leak>; 2]>,
 }
@@ -67,7 +68,8 @@ impl<'a> Diff<'a> {
             .flat_map(|(pool, both)| changes(*pool, *both))
             .collect();
         sites.retain(|change| delta(change.peak_bytes) != 0 || delta(change.live_bytes) != 0);
-        // Of a tensor's two rows, that of its own pool leads.
+        // A tensor can have a row in its own pool and one in the outer pool. Tensor pools count
+        // double, so that their row comes first.
         sites.sort_by_key(|change| {
             let most = delta(change.peak_bytes)
                 .unsigned_abs()
@@ -108,7 +110,8 @@ fn changes<'a>(pool: Pool, both: [Option<&'a PoolSummary>; 2]) -> Vec<Change<'a>
     changes.collect()
 }
 
-/// What must be equal in each round of pairing. The folder may differ, as it does between checkouts.
+/// The key that two sites must share to be paired in `round`. It leaves out the folder, which
+/// differs between checkouts.
 fn key(place: &Place, round: u8) -> Option<(&str, &str, Option<&str>, u32)> {
     let Some(site) = &place.site else { return Some(("", "", None, 0)) };
     let (file, function) = (site.file.rsplit('/').next()?, site.qualified_name.as_str());
@@ -123,11 +126,13 @@ fn key(place: &Place, round: u8) -> Option<(&str, &str, Option<&str>, u32)> {
     }
 }
 
-/// In the order of the new, and then of the old that have no partner.
+/// Pairs the sites of two runs. The pairs are in the new run's order, followed by the old sites
+/// that have no partner.
 fn pair<T: Copy>(sides: [Vec<(&Place, T)>; 2]) -> Vec<[Option<T>; 2]> {
     const LAST_ROUND: u8 = 4;
     let mut partners = sides.each_ref().map(|side| vec![None; side.len()]);
-    // Like lines pair up in their order first: after an edit, one may have the number of another.
+    // Lines with the same text are first paired in their order, because after an edit one of them
+    // may have the line number that another had.
     for round in [1, 0, 2, 3, LAST_ROUND] {
         let mut groups = HashMap::<_, [Vec<usize>; 2]>::new();
         for (which, side) in sides.iter().enumerate() {

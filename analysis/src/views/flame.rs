@@ -1,4 +1,4 @@
-//! The stacks of one pool as a tree, in which only the user's own frames stand by themselves.
+//! The stacks of one pool as a tree. Consecutive frames in libraries are folded into one node.
 
 use memshim_trace::pool::Pool;
 
@@ -6,7 +6,7 @@ use super::stacks::Stack;
 use crate::sites::{Frame, SiteNumbers};
 use crate::words;
 
-/// A box narrower than this share of the whole is left out, and its parent keeps its bytes.
+/// A box narrower than `1 / MIN_SHARE` of the whole is left out, and its parent keeps its bytes.
 const MIN_SHARE: u64 = 400;
 
 /// A longer path loses frames from its middle.

@@ -1,4 +1,4 @@
-//! Does a run keep its budget, and is it free of leaks? What cannot be known does not pass.
+//! Does a run keep its budget, and is it free of leaks? A check with an unknown answer fails.
 
 use memshim_trace::coverage::BlindSpot;
 use memshim_trace::pool::PoolKind;
@@ -11,10 +11,10 @@ use crate::verdict::{Doubt, LeakVerdict};
 use crate::words::units::{count, size};
 use crate::{Process, Summary, words};
 
-/// It holds for each process, and each device, by itself.
+/// A limit on a peak. It applies to each process and each device separately.
 #[derive(Clone, Copy)]
 pub struct Budget {
-    /// `None` is resident memory.
+    /// The pool, or `None` for resident memory.
     pub kind: Option<PoolKind>,
     pub device: Option<u8>,
     pub bytes: u64,
@@ -28,7 +28,7 @@ pub enum Outcome {
 }
 
 pub enum Check<'a> {
-    /// With the process that came highest, its peak, and its pool.
+    /// A budget, with the process that had the highest peak, that peak, and its pool.
     Peak(Budget, Option<(&'a Process, u64, Option<&'a PoolSummary>)>),
     Leaks(Vec<&'a Leak>),
 }
@@ -59,7 +59,8 @@ pub fn peak(summary: &Summary, budget: Budget) -> (Outcome, Check<'_>) {
         Caveat::Blind(BlindSpot::PythonMemoryUnseen) => {
             matches!(budget.kind, Some(PoolKind::Heap | PoolKind::Python))
         }
-        // Beside torch's tensors, a library's pool is a small part.
+        // If torch has tensors on the device, a library's pool is only a small part of the reserved
+        // memory, and the pool does not count as estimated.
         Caveat::Blind(BlindSpot::LibraryPoolCache) => {
             budget.kind == Some(PoolKind::CudaReserved) && pool.is_some_and(|pool| pool.estimated)
         }
@@ -114,7 +115,7 @@ pub fn sentence(outcome: Outcome, check: &Check<'_>) -> String {
         Check::Peak(budget, Some((process, bytes, pool))) => {
             let name = pool.map_or(budget_name(budget), |pool| pool.pool.to_string());
             let about = words::about(pool.is_some_and(|pool| pool.estimated));
-            // Rounded, a peak just over its budget would read the same.
+            // If the peak and the budget round to the same text, both are shown in exact bytes.
             let show = |own: u64| {
                 if size(*bytes) == size(budget.bytes) {
                     format!("{} B", count(own))

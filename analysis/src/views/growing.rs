@@ -1,6 +1,7 @@
-//! Which sites are growing now? This is a glance, and no verdict: warm-up grows too.
+//! Which sites are growing now? This is not a leak verdict, since warm-up grows too.
 //!
-//! A site grows if its floor has risen from each of the last three stretches of time to the next.
+//! The recent past is cut into three equal stretches of time. A site is growing if its floor rose
+//! from the first stretch to the second, and again from the second to the third.
 
 use std::collections::HashMap;
 
@@ -23,7 +24,7 @@ pub struct Growing {
     pub bytes_per_second: f64,
 }
 
-/// Fastest first, of the programs that have not ended.
+/// The `count` fastest-growing sites in the programs that have not ended, fastest first.
 pub fn of(trace: &Trace, count: usize) -> Vec<Growing> {
     let (symbols, now_ns) = (Symbols::of(trace), Warnings::of(trace).last_event_ns);
     let running = trace.programs.iter().filter(|program| program.ending.is_none());

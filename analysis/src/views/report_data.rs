@@ -20,15 +20,15 @@ pub struct ReportData<'a> {
     pub summary: &'a Summary,
     pub main: Option<&'a Process>,
     pub tree: Tree,
-    /// For each telling pool, at its peak and at the end.
+    /// A flame graph for each primary pool, at its peak and at the end.
     pub flames: Vec<(Moment, &'a PoolSummary, Flame)>,
-    /// These are of tensors. The step is the peak's.
+    /// The step that has the peak. This, `modules` and `operators` are empty without tensors.
     pub step: Option<StepDetail>,
     pub modules: Vec<Module>,
     pub operators: Vec<Operator>,
-    /// What limits the last two.
+    /// The caveat if `modules` and `operators` cover only a part of the run.
     pub caveat: Option<Caveat>,
-    /// Of the most telling pool.
+    /// The steps of the first pool in [`SelectedProgram::pools`].
     pub steps: Vec<steps::Step>,
 }
 
@@ -49,27 +49,28 @@ impl<'a> ReportData<'a> {
             }
         }
         flames.retain(|(.., flame)| flame.bytes > 0);
-        let subject =
+        let selected =
             main.and_then(|main| SelectedProgram::of(trace, symbols, Some(main.pid), filter.pool));
-        let tensors = subject.as_ref().filter(|subject| subject.kind().holds_tensors());
+        let tensors = selected.as_ref().filter(|selected| selected.kind().holds_tensors());
         Self {
             trace,
             summary,
             main,
             tree: Tree::of(trace),
             flames,
-            step: tensors.and_then(|subject| StepDetail::of(subject, None)),
+            step: tensors.and_then(|selected| StepDetail::of(selected, None)),
             modules: tensors.map(modules::of).unwrap_or_default(),
             operators: tensors.map(operators::of).unwrap_or_default(),
             caveat: tensors.and_then(SelectedProgram::share_played).map(Caveat::part_played),
-            steps: subject
+            steps: selected
                 .as_ref()
-                .and_then(|subject| steps::of(subject).into_iter().next())
+                .and_then(|selected| steps::of(selected).into_iter().next())
                 .unwrap_or_default(),
         }
     }
 
-    /// The main process's telling pools, and then the most telling of each other process.
+    /// The timelines of the main process's primary pools, and then of the first primary pool of
+    /// each other process that is not minor.
     pub fn timelines(
         &self,
         max_spans: usize,

@@ -8,7 +8,7 @@ use crate::sites::{Place, Row};
 
 pub struct SiteDetail<'a> {
     pub number: usize,
-    /// It has the stack with most of the site's bytes.
+    /// The site, with the stack that has most of its bytes.
     pub place: &'a Place,
     pub findings: Vec<&'a Finding>,
     pub shares: Vec<Share>,

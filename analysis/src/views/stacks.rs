@@ -24,7 +24,7 @@ pub struct Stack {
     pub is_sampled: bool,
     pub amount: Amount,
     pub place: Place,
-    /// It stands for all that was imported below its last frame.
+    /// Whether this stack stands for everything that was imported below its last frame.
     pub is_import: bool,
 }
 

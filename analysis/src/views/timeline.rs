@@ -9,19 +9,20 @@ use memshim_trace::pool::Pool;
 use crate::pools::{self, Span};
 use crate::sites::{Place, Sites, Symbols};
 
-/// The rest is the difference to the pool's total.
+/// Only this many sites get a track. The others are what remains of the pool's total.
 const MAX_SITES: usize = 20;
 
 pub struct Timeline {
     pub spans: Vec<Span>,
-    /// Those that ever held most, first.
+    /// The sites, the one with the highest peak first.
     pub sites: Vec<Track>,
 }
 
 pub struct Track {
     /// `None` for imports.
     pub place: Option<Place>,
-    /// From the end of the span with this index on, it held so many bytes.
+    /// Each change as `(index, bytes)`: the site held `bytes` from the end of the span at `index`
+    /// on.
     pub changes: Vec<(usize, u64)>,
 }
 
@@ -33,7 +34,7 @@ struct Tracked {
     changes: Vec<(usize, u64)>,
 }
 
-/// Of the program in which the process's pool peaked, in no more than `max_spans`.
+/// The timeline, in at most `max_spans` spans, of the program in which the process's pool peaked.
 pub fn of(trace: &Trace, pid: u32, pool: Pool, max_spans: usize) -> Option<Timeline> {
     let programs = trace.programs.iter().filter(|program| program.identity.pid == pid);
     let program =

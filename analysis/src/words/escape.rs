@@ -2,7 +2,7 @@
 
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
-/// Spells out what a terminal would obey, what would reorder a line and what XML forbids.
+/// Escapes control characters, characters that reorder or break a line, and those that XML forbids.
 pub fn clean(text: &str) -> String {
     let is_unsafe = |c: char| {
         c.is_control()
@@ -13,7 +13,7 @@ pub fn clean(text: &str) -> String {
         .collect()
 }
 
-/// Cleaned, and cut at its end to `columns`.
+/// Cleans `text`, and cuts off its end so that it fits in `columns`.
 pub fn fit(text: &str, columns: usize) -> String {
     let text = clean(text);
     if text.width() <= columns {
@@ -23,7 +23,7 @@ pub fn fit(text: &str, columns: usize) -> String {
     }
 }
 
-/// Cleaned, and cut at its start to `columns`.
+/// Cleans `text`, and cuts off its start so that it fits in `columns`.
 pub fn fit_end(text: &str, columns: usize) -> String {
     let text = clean(text);
     if text.width() <= columns {
@@ -33,11 +33,12 @@ pub fn fit_end(text: &str, columns: usize) -> String {
     end.into_iter().rev().collect()
 }
 
-/// As many as leave room for an ellipsis.
+/// As many of `characters` as fit in `columns` beside an ellipsis.
 fn within(characters: impl Iterator<Item = char>, columns: usize) -> impl Iterator<Item = char> {
     let mut used = 1;
     characters.take_while(move |c| {
-        // A selector has no width of its own, but can widen the character before it.
+        // The emoji variation selector has no width of its own, but can widen the character before
+        // it.
         used += c.width().unwrap_or(0).max(usize::from(*c == '\u{fe0f}'));
         used <= columns
     })

@@ -31,7 +31,7 @@ pub fn about(estimated: bool) -> &'static str {
     if estimated { "~" } else { "" }
 }
 
-/// The same, behind a name.
+/// Marks a name, such as a pool's, whose figures are not exact.
 pub fn if_estimated(estimated: bool) -> &'static str {
     if estimated { " (estimated)" } else { "" }
 }
@@ -62,7 +62,7 @@ pub fn tree_total(peak: Option<Total>) -> String {
     )
 }
 
-/// What one block of a pool is.
+/// The noun for one block of a pool.
 pub fn block(kind: PoolKind) -> &'static str {
     match kind {
         PoolKind::Mmap => "mapping",
@@ -71,7 +71,7 @@ pub fn block(kind: PoolKind) -> &'static str {
     }
 }
 
-/// The blocks of a sampled pool are only samples.
+/// The count of blocks, or `None` for a sampled pool, whose blocks are only samples.
 pub fn blocks(is_sampled: bool, blocks: u64) -> Option<u64> {
     (!is_sampled).then_some(blocks)
 }

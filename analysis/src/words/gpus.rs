@@ -11,7 +11,7 @@ use crate::gpu_usage::{GpuUsage, Split};
 pub struct Part {
     pub name: &'static str,
     pub meaning: &'static str,
-    /// Whether it rests on NVML.
+    /// Whether the figure comes from NVML's readings.
     pub is_sampled: bool,
     pub bytes: fn(&Split) -> Option<u64>,
 }
@@ -47,7 +47,8 @@ pub const PARTS: [Part; 8] = [
 ];
 
 impl Part {
-    /// Two parts are left out where they have nothing to say.
+    /// Whether to show this part. "unattributed" is hidden if all parts are known, and "private
+    /// pools" if it is zero.
     pub fn is_shown(&self, gpu: &GpuUsage) -> bool {
         match self.name {
             "unattributed" => gpu.peak.unattributed.or(gpu.end.unattributed).is_some(),

@@ -7,7 +7,7 @@ use super::units::{counted, size};
 use crate::growth::{Holder, HolderKind, Leak};
 use crate::limits::{Limit, Room};
 
-/// The bytes and tensors that a leak gains, and in what.
+/// A leak's rate: the bytes as text, the number of tensors, and the unit ("step" or "second").
 fn pace(leak: &Leak) -> (String, f64, &'static str) {
     let per_second = (leak.bytes_per_second, leak.tensors_per_second, "second");
     let (bytes, tensors, unit) =

@@ -7,7 +7,8 @@ pub fn base_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
 
-/// Without folders, which would push the part that matters off the line.
+/// A command line without the folders of absolute paths, which would push the part that matters off
+/// the line.
 pub fn command(arguments: &[String]) -> String {
     let short = |argument: &'_ String| match argument.starts_with('/') && !argument.ends_with('/') {
         true => base_name(argument).to_owned(),

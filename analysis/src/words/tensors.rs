@@ -29,7 +29,7 @@ pub fn role(role: Option<Role>) -> &'static str {
     role.map_or("other", Role::name)
 }
 
-/// Without the namespaces that nearly all have.
+/// The operator's name without the `aten::` or `torch::autograd::` that nearly all names have.
 pub fn operator(place: &Place) -> &str {
     let name = place.operator.as_deref().unwrap_or_default();
     name.strip_prefix("aten::").or(name.strip_prefix("torch::autograd::")).unwrap_or(name)
@@ -76,7 +76,7 @@ pub fn roles(alive: &Alive) -> String {
     shares.collect::<Vec<_>>().join(", ")
 }
 
-/// Its name in JSON, and what a step is by it.
+/// A step source's name in JSON, and a phrase that says what one of its steps is.
 pub fn step_source(source: StepSource) -> (&'static str, &'static str) {
     match source {
         StepSource::Optimizer => ("optimizer", "a step of an optimizer"),

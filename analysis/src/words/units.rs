@@ -7,7 +7,7 @@ pub fn unit_for(bytes: f64) -> (&'static str, f64) {
     sizes.find(|(_, size)| bytes / size < 999.5).unwrap_or(("EiB", 1024f64.powi(6)))
 }
 
-/// Three significant digits.
+/// Formats `bytes` with three significant digits.
 pub fn size(bytes: u64) -> String {
     let (unit, unit_bytes) = unit_for(bytes as f64);
     match bytes as f64 / unit_bytes {

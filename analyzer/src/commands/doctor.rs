@@ -11,7 +11,7 @@ use memshim_trace::switch;
 use super::output;
 use crate::pages::doctor::{Checkup, Python, page};
 
-/// It uses torch on the CPU only.
+/// The trial job. It uses torch on the CPU only.
 const TRIAL: &str = r#"
 import json, platform, sys
 found = {"path": sys.executable, "version": platform.python_version()}

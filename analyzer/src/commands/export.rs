@@ -31,7 +31,7 @@ pub fn export(export: &Export) -> anyhow::Result<()> {
     } else if path == Path::new("-") {
         return output::print(&bytes);
     }
-    // By its content, since it may be the input under another name.
+    // A trace is recognized by its content, since the output may be the input under another name.
     if memshim_spool::read_run(&path).is_some() {
         bail!("{path:?} is a trace, and is left as it is\nhelp: give -o another name");
     }
@@ -61,18 +61,20 @@ fn encode(trace: &Trace, export: &Export, notes: &mut Vec<String>) -> anyhow::Re
         Format::Csv => csv::write(&summary())?,
         Format::TorchSnapshot => {
             let symbols = Symbols::of(trace);
-            let subject = SelectedProgram::of(trace, &symbols, filter.pid, filter.pool);
-            let Some(subject) = subject.as_ref().filter(|subject| subject.kind().holds_tensors())
+            let selected = SelectedProgram::of(trace, &symbols, filter.pid, filter.pool);
+            let Some(selected) =
+                selected.as_ref().filter(|selected| selected.kind().holds_tensors())
             else {
                 notes
                     .push("There are no tensors, so each block is all that one stack held.".into());
-                let (pid, pool) = subject.map(|subject| (subject.pid(), subject.kind())).unzip();
+                let (pid, pool) =
+                    selected.map(|selected| (selected.pid(), selected.kind())).unzip();
                 return snapshot::of_stacks(
                     &stacks::of(trace, Filter { pid, pool, ..filter }, export.at),
                     started_unix_s,
                 );
             };
-            let window = Window::of(subject);
+            let window = Window::of(selected);
             notes.extend((!window.is_whole_run).then(|| {
                 "The run is long, so the snapshot has only the events around its peak.".into()
             }));

@@ -18,7 +18,8 @@ fn read(path: &Path) -> Result<Trace, OpenError> {
 
 const HELP: &str = "help: without --pid, the summary lists the processes";
 
-/// For a command that needs no findings. The trace must have process `pid`, if that is given.
+/// Reads a trace for a command that needs no findings. The trace must have process `pid`, if that
+/// is given.
 pub fn trace(path: &Path, pid: Option<u32>) -> anyhow::Result<Trace> {
     let trace = read(path).map_err(|error| anyhow!("{path:?} {error}"))?;
     let has = |pid: u32| trace.programs.iter().any(|program| program.identity.pid == pid);

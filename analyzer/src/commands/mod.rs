@@ -1,4 +1,4 @@
-//! What each command does. Only these print.
+//! What each command does. Only these modules print.
 
 pub mod check;
 pub mod diff;

@@ -26,7 +26,7 @@ pub fn print_page(page: &[Section]) -> anyhow::Result<()> {
     print(render::text::render(page, wants_colour()).as_bytes())
 }
 
-/// A reader that has seen enough, as `head` has, is no error.
+/// Writes to standard output. A broken pipe, as when `head` has read enough, is not an error.
 pub fn print(bytes: &[u8]) -> anyhow::Result<()> {
     match io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),

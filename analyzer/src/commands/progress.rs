@@ -1,4 +1,4 @@
-//! Shows on a terminal that a long wait is work. A short one shows nothing.
+//! Shows a progress bar or a spinner on a terminal, once the work has taken more than a second.
 
 use std::io::{self, IsTerminal};
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -9,12 +9,12 @@ use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 const SILENT_TIME: Duration = Duration::from_secs(1);
 const PERIOD: Duration = Duration::from_millis(100);
 
-/// For work of unknown length.
+/// Runs `work`, whose length is unknown, with a spinner.
 pub fn waiting<T>(what: &'static str, work: impl FnOnce() -> T) -> T {
     with_bar(what, None, |_| work())
 }
 
-/// `work` moves the bar on, towards `bytes`.
+/// Runs `work`, which advances the bar towards `bytes`. Without `bytes`, a spinner is shown.
 pub fn with_bar<T>(
     what: &'static str,
     bytes: Option<u64>,

@@ -31,7 +31,8 @@ pub fn report(path: &Path, folder: &Path, only: &Only) -> anyhow::Result<()> {
         files.splice(..0, [("index.html", page), ("report.md", markdown)]);
         anyhow::Ok(files)
     })?;
-    // The folder may be any, and such a file someone's own.
+    // The folder may already have an index.html or a report.md of the user's, which must not be
+    // lost.
     for (name, _) in &files[..2] {
         let existing = std::fs::read(folder.join(name))
             .map(|text| String::from_utf8_lossy(&text).contains(MARK));

@@ -27,7 +27,8 @@ pub fn run(run: &Run) -> anyhow::Result<u8> {
         env::var_os("MEMSHIM_OUT").filter(|out| !out.is_empty()).map(PathBuf::from);
     let out = run.output.clone().or(from_environment).unwrap_or("trace.bin".into());
     let mut command = recorded(program, &find_shim()?, &out);
-    // Opened now, so that a bad name does not cost the summary of a long job.
+    // The file is opened before the job starts, so that a bad name does not lose the summary of a
+    // long job.
     let summary = run.summary.as_ref().map(|path| open_summary(path, &out)).transpose()?;
     let started_unix_s = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs());
     let job = memshim_launcher::run(command.args(arguments)).map_err(|error| {
@@ -48,7 +49,8 @@ fn open_summary(path: &Path, out: &Path) -> anyhow::Result<File> {
     if is_out || memshim_spool::read_run(path).is_some() {
         bail!("{path:?} is the name of a trace\nhelp: give --summary another name");
     }
-    // A name such as /dev/stderr may lead to a log that the job is writing to as well.
+    // A name such as /dev/stderr may lead to a log that the job also writes to, so it is not
+    // truncated.
     let is_own_file = !path.starts_with("/dev") && !path.starts_with("/proc");
     let opened = File::options().append(true).create(true).open(path);
     let opened = opened.inspect(|file| _ = is_own_file.then(|| file.set_len(0)));
@@ -71,7 +73,7 @@ pub(super) fn recorded(program: &OsStr, shim: &Path, out: &Path) -> Command {
     command
 }
 
-/// Beside this program in a build folder, or in `../lib` once installed.
+/// Finds the shim: beside this program in a build folder, or in `../lib` once installed.
 pub(super) fn find_shim() -> anyhow::Result<PathBuf> {
     let program = env::current_exe().context("cannot tell where memanalyze is")?;
     let folders =
@@ -85,10 +87,10 @@ pub(super) fn find_shim() -> anyhow::Result<PathBuf> {
     })
 }
 
-/// The traces that the job's first process began, whose recorders are told how it ended.
+/// Finds the traces that the job's first process began, and tells their recorders how it ended.
 ///
-/// That is `out`, or one beside it if another job had that name. There is a second if the process
-/// went on as another user.
+/// The trace is `out`, or a file beside it if another job had taken that name. There is a second
+/// trace if the process went on as another user.
 fn find_traces(out: &Path, job: &Ended, started_unix_s: u64) -> anyhow::Result<Vec<PathBuf>> {
     let folder =
         out.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
@@ -101,7 +103,8 @@ fn find_traces(out: &Path, job: &Ended, started_unix_s: u64) -> anyhow::Result<V
     let mut traces = Vec::new();
     for path in std::iter::once(out.to_owned()).chain(beside) {
         let Some(run) = memshim_spool::read_run(&path) else { continue };
-        // Containers that share the folder have the same pids, and hosts that do may have.
+        // The pid alone is not enough: containers or hosts that share the folder can have the same
+        // pids.
         let host = rustix::system::uname();
         let is_of_this_job = run.root_pid == job.pid
             && run.started_unix_s >= started_unix_s

@@ -8,7 +8,8 @@ use memshim_spool::SealError;
 
 use super::{output, progress};
 
-/// A process that has just been killed takes a moment to go.
+/// How long to wait for the job to end, since a process that was just killed takes a moment to
+/// exit.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub fn seal(path: &Path) -> anyhow::Result<()> {

@@ -18,7 +18,7 @@ use memshim_analysis::json::{Table as JsonTable, tensors as json};
 
 const DEFAULT_ROWS: usize = 20;
 
-/// Without `--depth`, the text has as many levels as fit in so many rows.
+/// Without `--depth`, the text shows as many levels of modules as fit in this many rows.
 const MAX_MODULES: usize = 40;
 
 pub enum Question {

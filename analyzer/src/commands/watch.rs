@@ -44,7 +44,8 @@ pub fn watch(path: &Path) -> anyhow::Result<()> {
     let (mut shown, mut trouble) = (page(&input::trace(path, None)?), None::<String>);
     let mut signals = Signals::new([SIGHUP, SIGINT, SIGTERM])?;
     let mut terminal = ratatui::try_init().context("cannot take over the terminal")?;
-    // Each source has a thread. The one for keys never returns once the terminal is gone.
+    // The trace, the keys and the signals each have a thread. The thread for keys never returns
+    // once the terminal is gone.
     let ((sender, news), path) = (mpsc::channel(), path.to_owned());
     let [for_keys, for_signals] = [sender.clone(), sender.clone()];
     std::thread::spawn(move || follow(&path, &sender));
@@ -64,7 +65,7 @@ pub fn watch(path: &Path) -> anyhow::Result<()> {
     showed.context("cannot use the terminal")
 }
 
-/// Until the trace is complete.
+/// Rereads the trace and sends a new page each time, until the trace is complete.
 fn follow(path: &Path, sender: &mpsc::Sender<News>) {
     let mut pause = PERIOD;
     loop {
@@ -75,7 +76,7 @@ fn follow(path: &Path, sender: &mpsc::Sender<News>) {
             Ok(trace) => News::Page(page(trace)),
             Err(error) => News::Trouble(format!("{path:?} {error}")),
         };
-        // The job needs the machine more than we do.
+        // Pausing for four times as long as the reading took leaves most of the CPU to the job.
         pause = PERIOD.max(4 * began.elapsed());
         if sender.send(news).is_err()
             || trace.is_ok_and(|trace| matches!(trace.state, State::Finished(_)))

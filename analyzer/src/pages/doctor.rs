@@ -62,7 +62,7 @@ pub fn page(checkup: &Checkup) -> Document {
     page
 }
 
-/// `is_so` is `None` if it could not be tried.
+/// One row of yes or no. `is_so` is `None` if the trial job could not test it.
 fn answer(what: &str, is_so: Option<bool>, why_not: &str) -> [Cell; 3] {
     let (tone, answer, reason) = match is_so {
         Some(true) => (Tone::Good, "yes", ""),

@@ -5,7 +5,7 @@ use memshim_analysis::document::{Cell, Section, Table};
 use memshim_analysis::words::units::size;
 use memshim_analysis::{Job, Summary, words};
 
-/// `None` for a single trace.
+/// The table with a row for each trace, or `None` if there is only one trace.
 pub fn section(job: &Job) -> Option<Section> {
     if job.summaries.len() < 2 {
         return None;

@@ -44,7 +44,7 @@ pub fn resident(sample: Option<&Sample>) -> [Cell; 3] {
     figures.map(|bytes| bytes.map_or("-".into(), |bytes| Cell::bytes(bytes, false)))
 }
 
-/// It is indented by its depth in the tree.
+/// The process's name, indented by its depth in the tree.
 pub fn name(member: &Member) -> Cell {
     let name = member.name.clone().unwrap_or_else(|| words::command(&member.command));
     format!("{}{name}", "  ".repeat(member.depth.min(8))).into()

@@ -21,7 +21,7 @@ pub struct Report {
     pub command: String,
     pub overview: String,
     pub findings: Document,
-    /// Each has a name by which a link can lead to it.
+    /// Each table, with the id by which a link can refer to it.
     pub tables: Vec<(&'static str, Section)>,
 }
 
@@ -252,7 +252,8 @@ impl Tables<'_> {
 
     fn processes(&mut self) {
         let tree = &self.data.tree;
-        // Those past the limit are there only to be counted.
+        // The members past `max_rows` are never shown. They are added only so that `add` counts
+        // them.
         let mut members = tree.largest(None, self.max_rows);
         members.extend(tree.members.iter().skip(self.max_rows));
         let columns = [

@@ -15,7 +15,7 @@ use memshim_trace::model::State;
 use memshim_trace::pool::PoolKind;
 use memshim_trace::steps::StepSource;
 
-/// `trace` is the path to use in the commands that it suggests.
+/// `trace` is the path to use in the commands that the page suggests.
 pub fn page(summary: &Summary, trace: &Path, rows: usize) -> Document {
     let view = summary.view(rows);
     let mut page = vec![heading(summary)];

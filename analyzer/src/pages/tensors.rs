@@ -156,7 +156,7 @@ impl TensorPages<'_> {
         self.page((!calls.is_empty()).then_some(section), "No operator was called in that step.")
     }
 
-    /// `hidden` modules were left out.
+    /// `hidden` is the number of modules that were left out.
     pub fn modules(&self, modules: &[&Module], hidden: usize) -> Document {
         let name = |module: &Module| match module.depth {
             0 if module.name.is_empty() => Cell::from("(model)"),

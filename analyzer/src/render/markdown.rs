@@ -6,7 +6,7 @@ use memshim_analysis::words;
 use super::svg::MARK;
 use crate::pages::report::Report;
 
-/// Clean text that no flavour of Markdown takes for markup, a link or a mention.
+/// Escapes `text` so that no flavour of Markdown takes it for markup, a link or a mention.
 fn plain(text: &str) -> String {
     let escaped = words::clean(text)
         .chars()
@@ -23,7 +23,7 @@ fn row(cells: impl Iterator<Item = String>) -> String {
     format!("| {} |\n", cells.collect::<Vec<_>>().join(" | "))
 }
 
-/// `charts` are the names of the files beside it.
+/// `charts` are the names of the SVG files in the report's folder.
 pub fn render<'a>(report: &Report, charts: impl IntoIterator<Item = &'a str>) -> String {
     let [title, command, overview] =
         [&report.title, &report.command, &report.overview].map(|text| plain(text));

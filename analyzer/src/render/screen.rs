@@ -34,7 +34,7 @@ pub fn draw(frame: &mut Frame<'_>, document: &[Section], trouble: Option<&str>) 
     frame.render_widget(Line::from("q quits; the job goes on").dim(), areas[areas.len() - 1]);
 }
 
-/// With its header and its border.
+/// The table's height, including its header and its border.
 fn full_height(table: &document::Table) -> usize {
     table.rows.len() + usize::from(table.has_header()) + 2
 }

@@ -7,14 +7,15 @@ use unicode_width::UnicodeWidthStr;
 
 const COLUMNS: usize = 100;
 
-/// A heading that is wider gets a line to itself, unless its text fits beside it.
+/// A heading wider than this gets a line to itself, unless its text fits beside it.
 const MAX_HEADING_COLUMNS: usize = 30;
 
-/// No column is cut to less than this, and a column of code not before the others are cut.
+/// No column is cut to less than this.
 const MIN_COLUMN_WIDTH: usize = 4;
+/// A column of code is cut first, down to this width. After that, the widest column is cut.
 const MIN_CODE_WIDTH: usize = 36;
 
-/// It is as wide as a space, and is no place to break a line.
+/// Keeps a number and its unit on one line while a paragraph is wrapped.
 const NO_BREAK_SPACE: &str = "\u{a0}";
 
 const PLAIN: Style = Style::new();

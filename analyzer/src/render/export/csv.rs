@@ -99,7 +99,7 @@ pub fn write(summary: &Summary) -> anyhow::Result<Vec<u8>> {
     if !rows.is_empty() {
         return Ok(writer.into_inner()?);
     }
-    // The heading comes only with a row.
+    // The csv crate writes the header only with a row, so a dummy row is written and then cut off.
     writer.serialize(Row::default())?;
     Ok(writer
         .into_inner()?

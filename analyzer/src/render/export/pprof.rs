@@ -30,7 +30,7 @@ struct Profile {
     default_sample_type: u64,
 }
 
-/// Also a label's key and value.
+/// A sample type. A label's key and value have the same encoding, so this serves for labels too.
 #[derive(Message)]
 struct ValueType {
     #[prost(uint64, tag = "1")]

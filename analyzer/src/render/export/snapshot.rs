@@ -1,7 +1,7 @@
 //! PyTorch's memory snapshot, as `torch.cuda._memory_viz` and pytorch.org/memory_viz read it.
 //!
-//! A trace has no addresses. Each block gets a made-up one and a segment of its own, so the views of
-//! active memory are true, and the view of the allocator's state says nothing.
+//! A trace has no addresses. Each block gets a made-up one and a segment of its own, so the views
+//! of active memory are true, and the view of the allocator's state says nothing.
 
 use std::collections::HashMap;
 
@@ -15,13 +15,14 @@ use memshim_analysis::views::stacks::Stack;
 use memshim_analysis::words;
 use memshim_analysis::words::tensors as tensor_words;
 
-/// Each block and event repeats its stack. So stacks are cut, and beyond so many blocks, the
-/// tensors that are there throughout are one block for each stack.
+/// Each block and event repeats its stack, so stacks are cut to this many frames.
 const MAX_FRAMES: usize = 32;
+/// With more tensors than this, those that live through the whole window are merged into one block
+/// for each stack.
 const MAX_BLOCKS: usize = 20_000;
 
-/// Its numbers are signed. An unsigned one from 2 GiB up would be pickled in nine bytes, which the
-/// web viewer reads as a `BigInt` and then cannot add.
+/// The snapshot's numbers are signed. An unsigned one from 2 GiB up would be pickled in nine bytes,
+/// which the web viewer reads as a `BigInt` and then cannot add.
 #[derive(Default, Serialize)]
 struct Snapshot {
     segments: Vec<Segment>,
@@ -74,7 +75,8 @@ struct Frame {
     name: String,
 }
 
-/// Innermost first. The viewer puts them into its page as they are, so no name may open a tag.
+/// The frames of `place`, innermost first. The viewer puts names into its page unescaped, so `<`
+/// and `>` are replaced.
 fn frames(place: &Place, leaf: &str) -> Vec<Frame> {
     let text = |text: &str| words::clean(text).replace('<', "‹").replace('>', "›");
     let leaf = Frame { filename: String::new(), line: 0, name: text(leaf) };
@@ -153,41 +155,41 @@ impl Snapshot {
 
 /// The GPUs' tensors if there are any, and else those of the CPU as device 0.
 pub fn of_tensors(window: &Window, started_unix_s: u64) -> anyhow::Result<Vec<u8>> {
-    let has_gpu = window.tensors.iter().any(|stay| stay.pool.device.is_some());
+    let has_gpu = window.tensors.iter().any(|tensor| tensor.pool.device.is_some());
     let mut snapshot = Snapshot { started_unix_s, ..Snapshot::default() };
     let mut lumps = HashMap::<_, (i64, &Place)>::new();
-    for stay in window
+    for tensor in window
         .tensors
         .iter()
-        .filter(|stay| stay.pool.device.is_some() == has_gpu && stay.storage.bytes > 0)
+        .filter(|tensor| tensor.pool.device.is_some() == has_gpu && tensor.storage.bytes > 0)
     {
-        let (size, place) = (signed(stay.storage.bytes), &stay.storage.place);
-        if stay.born.or(stay.died).is_none() && window.tensors.len() > MAX_BLOCKS {
+        let (size, place) = (signed(tensor.storage.bytes), &tensor.storage.place);
+        if tensor.born.or(tensor.died).is_none() && window.tensors.len() > MAX_BLOCKS {
             let (bytes, _) =
-                lumps.entry((stay.pool, std::sync::Arc::as_ptr(place))).or_insert((0, place));
+                lumps.entry((tensor.pool, std::sync::Arc::as_ptr(place))).or_insert((0, place));
             *bytes = bytes.saturating_add(size);
             continue;
         }
-        let at = snapshot.address(stay.pool, size);
+        let at = snapshot.address(tensor.pool, size);
         let leaf = format!(
             "{} {}",
             place.operator.as_deref().unwrap_or_default(),
-            tensor_words::tensor(&stay.storage)
+            tensor_words::tensor(&tensor.storage)
         );
         let stack = || frames(place, leaf.trim_start());
-        if let Some(born) = stay.born {
+        if let Some(born) = tensor.born {
             snapshot.add_event("segment_alloc", at, size, born, Vec::new());
             snapshot.add_event("alloc", at, size, born, stack());
         }
-        if let Some(died) = stay.died {
+        if let Some(died) = tensor.died {
             for action in ["free_requested", "free_completed"] {
                 // The viewer takes a tensor's stack from its death if it has not seen its birth.
-                let frames = if stay.born.is_none() { stack() } else { Vec::new() };
+                let frames = if tensor.born.is_none() { stack() } else { Vec::new() };
                 snapshot.add_event(action, at, size, died, frames);
             }
             snapshot.add_event("segment_free", at, size, died, Vec::new());
         }
-        if stay.died.is_none() {
+        if tensor.died.is_none() {
             snapshot.keep(at, size, stack());
         }
     }

@@ -1,4 +1,4 @@
-//! TensorBoard's event file: each pool's peak and level, by step, or by second where there is none.
+//! TensorBoard's event file: each pool's peak and level, by step or, without steps, by second.
 
 use prost::Message;
 
@@ -35,7 +35,7 @@ struct Value {
     number: Option<f32>,
 }
 
-/// As a TFRecord: its length and itself, each with a checksum.
+/// Appends `event` as a TFRecord: its length and then its bytes, each followed by a checksum.
 fn put(file: &mut Vec<u8>, event: &Event) {
     let event = event.encode_to_vec();
     for part in [&(event.len() as u64).to_le_bytes()[..], &event] {

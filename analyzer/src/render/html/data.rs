@@ -13,7 +13,8 @@ use memshim_analysis::views::stacks::Moment;
 use memshim_analysis::views::timeline::Timeline;
 use memshim_analysis::words;
 
-/// Each of the `halvings` leaves fewer timelines and flame graphs, and less detail in each.
+/// The data for the page's script. The more `halvings`, the fewer timelines and flame graphs there
+/// are, and the less detail each has.
 pub fn all(data: &ReportData<'_>, halvings: u32) -> Value {
     let count = (12 >> (halvings / 2)).max(1);
     let timelines = data.timelines(2100 >> halvings).take(count);

@@ -1,4 +1,4 @@
-//! The report as one page that needs nothing else.
+//! The report as one self-contained HTML page.
 
 mod data;
 
@@ -13,7 +13,7 @@ use crate::pages::report::{self, Report};
 const MAX_BYTES: usize = 4_500_000;
 const MAX_FINDINGS: usize = 100;
 
-/// After so many, the page is written however large it is.
+/// After this many halvings, the page is written however large it is.
 const MAX_HALVINGS: u32 = 8;
 
 #[derive(Template)]
@@ -22,7 +22,7 @@ struct Page<'a> {
     report: Report,
     /// Each file's name, and its content if there is room for it.
     charts: Vec<(&'a str, Option<&'a str>)>,
-    /// JSON in which no tag can begin.
+    /// JSON with every `<` escaped, so that it cannot end the script element.
     data: String,
 }
 
@@ -37,7 +37,7 @@ fn class_of(section: &Section) -> &'static str {
 
 /// The fullest page that is not too large. Each try halves its tables, charts and timelines.
 pub fn render(data: &ReportData<'_>, charts: &[(&str, String)]) -> anyhow::Result<String> {
-    // With no leak, that chart repeats the next.
+    // Without a leak, leaks.svg only repeats memory.svg.
     let has_leak = data.summary.leaks().next().is_some();
     let charts = charts.iter().filter(|(name, _)| *name != "leaks.svg" || has_leak);
     let mut halvings = 0;

@@ -11,10 +11,10 @@ const LABEL_WIDTH: i32 = 380;
 
 pub struct Bar {
     pub name: String,
-    /// In small print below the name.
+    /// The text in small print below the name.
     pub detail: String,
     pub pieces: Vec<(u64, RGBColor)>,
-    /// Behind the bar.
+    /// The text to the right of the bar.
     pub figures: String,
 }
 

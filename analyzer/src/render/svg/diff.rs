@@ -1,4 +1,4 @@
-//! Before and after on one axis, for each pool that tells.
+//! The old and the new run on the same axes, with a panel for each primary pool.
 
 use plotters::prelude::*;
 

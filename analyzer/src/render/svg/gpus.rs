@@ -13,7 +13,7 @@ use memshim_analysis::words::units::size;
 
 const PANEL_HEIGHT: u32 = 240;
 
-/// For the parts in their order, then for what is free.
+/// The colour of each of `PARTS`, in order, and then the colour of free memory.
 const COLOURS: [RGBColor; 9] = [
     SITE_COLOURS[1],
     SITE_COLOURS[5],

@@ -1,4 +1,4 @@
-//! The growth of the leak suspects: a panel for each, since their sizes differ by far.
+//! The growth of the leaks. Each has its own panel, since their sizes can differ widely.
 
 use plotters::prelude::*;
 
@@ -16,7 +16,7 @@ const MAX_PANELS: usize = 6;
 pub fn draw(summary: &Summary, main: &Process, subject: &str) -> Drawn<String> {
     let leaks: Vec<_> = summary.leaks().map(|leak| &leak.detail).collect();
     let Some(worst) = leaks.first() else {
-        // Show what did not grow.
+        // Without a leak, the chart shows the primary pools over time.
         let verdict =
             summary.no_leak().map(|found| format!("{}: {}", found.heading, found.grounds));
         let pools = main.primary_pools();

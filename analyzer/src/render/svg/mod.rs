@@ -24,7 +24,7 @@ use memshim_analysis::tensors::Role;
 use memshim_analysis::words::units::{size, unit_for};
 use memshim_analysis::words::{self, tensors as tensor_words};
 
-/// Tells our own files from the user's, in a folder that is written again.
+/// Every file of a report has this text, so that a later report can tell it from the user's files.
 pub const MARK: &str = "Made by memshim";
 
 pub const MAX_BARS: usize = 12;
@@ -42,7 +42,7 @@ const NEUTRAL: RGBColor = RGBColor(0xa8, 0xb0, 0xb8);
 const BLUE: RGBColor = RGBColor(0x00, 0x72, 0xb2);
 const VERMILION: RGBColor = RGBColor(0xd5, 0x5e, 0x00);
 
-/// In place of white and of the first three colours.
+/// The styles for a dark theme. They replace white, `INK`, `FAINT`, `GRID` and the `BLUE` of lines.
 const DARK: &str = "@media (prefers-color-scheme: dark) { \
     .chart [fill='#FFFFFF'] { fill: #161b22 } \
     .chart [fill='#1F2328'] { fill: #e6edf3 } .chart [stroke='#1F2328'] { stroke: #e6edf3 } \
@@ -94,10 +94,12 @@ fn document(
     Ok(svg.replacen('>', &format!(" class=\"chart\" role=\"img\"{head}"), 1))
 }
 
-/// Of the corners in each column of pixels: the first, the lowest, the highest and the last.
+/// Thins a line to at most four corners in each column of pixels: the first, the lowest, the
+/// highest and the last.
 fn by_pixel(chart: &Chart<'_, '_>, corners: &[(f64, f64)]) -> Vec<(f64, f64)> {
     let (x, mut corners) = (chart.x_range(), corners.to_vec());
-    // Of what lies beyond an edge, the nearest corner moves onto it.
+    // Corners beyond the left or right edge are dropped, except the nearest, which moves onto the
+    // edge.
     corners
         .truncate(corners.iter().position(|(own, _)| *own > x.end).map_or(usize::MAX, |at| at + 1));
     corners.drain(..corners.iter().rposition(|(own, _)| *own < x.start).unwrap_or(0));
@@ -133,7 +135,7 @@ fn colour_of_site(number: usize) -> RGBColor {
     SITE_COLOURS.get(number.wrapping_sub(1)).copied().unwrap_or(NEUTRAL)
 }
 
-/// The same for the page, and `None` for a site that has no colour of its own.
+/// A site's colour as CSS, or `None` for a site that has no colour of its own.
 pub fn css_colour(number: usize) -> Option<String> {
     let RGBColor(red, green, blue) = SITE_COLOURS.get(number.wrapping_sub(1))?;
     Some(format!("#{red:02X}{green:02X}{blue:02X}"))
@@ -143,7 +145,7 @@ fn colour_of_role(role: Option<Role>) -> RGBColor {
     role.map_or(NEUTRAL, |role| SITE_COLOURS[[1, 5, 2, 3, 4, 0][role as usize]])
 }
 
-/// The roles that have any bytes.
+/// Draws a legend of the roles that have any bytes.
 fn role_legend(area: &Area<'_>, bytes: [u64; Role::ALL.len()]) -> Drawn {
     let shares = Role::ALL.into_iter().zip(bytes).filter(|(_, bytes)| *bytes > 0);
     legend(
@@ -258,7 +260,7 @@ fn legend(area: &Area<'_>, entries: impl Iterator<Item = (String, RGBColor)>) ->
     Ok(())
 }
 
-/// With no more decimals than it needs.
+/// Formats the label of a tick with no more decimals than it needs.
 fn tick(value: &f64) -> String {
     format!("{}", (value * 1e6).round() / 1e6)
 }

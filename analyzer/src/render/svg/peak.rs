@@ -33,7 +33,7 @@ pub fn draw(process: &Process, numbers: &SiteNumbers, subject: &str, rows: usize
 }
 
 fn bars(pool: &PoolSummary, numbers: &SiteNumbers, rows: usize) -> Vec<Bar> {
-    // A bar thinner than a pixel is only a label.
+    // A site whose bar would be thinner than a pixel is folded into the bar of smaller sites.
     let visible = pool
         .peak
         .rows

@@ -26,7 +26,7 @@ fn name(step: &StepDetail) -> String {
     step.number.map_or("Memory".into(), |number| format!("Step {}", count(number)))
 }
 
-/// The first of the highest.
+/// The highest level. The earliest wins a tie.
 fn peak(step: &StepDetail) -> Level {
     step.levels.iter().rev().max_by_key(|level| total(level)).copied().unwrap_or_default()
 }
@@ -163,7 +163,7 @@ fn rows(area: &Area<'_>, step: &StepDetail, peak: f64) -> Drawn {
     super::vertical_grid(&mut chart, "operator index")?;
     for (index, life) in step.lifetimes.iter().enumerate() {
         let (y, tensor) = (rows - index as f64 - 0.5, &life.storage);
-        // At least two pixels wide.
+        // A bar is drawn at least two pixels wide, so that a short life stays visible.
         let [left, right] = [life.operators.start, life.operators.end]
             .map(|index| chart.backend_coord(&(index as f64, y)).0);
         let bar = Rectangle::new(

@@ -1,4 +1,4 @@
-//! Memory over time: a panel for each pool, with its peak, its steps and what befell the process.
+//! Memory over time: a panel for each pool, with its peak, steps, forks, errors and kills.
 
 use memshim_trace::pool::PoolKind;
 use plotters::prelude::*;
@@ -119,7 +119,8 @@ pub fn panel(area: &Area<'_>, summary: &Summary, process: &Process, pool: &PoolS
     Ok(())
 }
 
-/// The worst first: a time, a label if it is to have one, and whether a line goes with it.
+/// The events to mark, worst first. Each has a time, an optional label, and whether it gets a
+/// vertical line.
 fn events(
     summary: &Summary,
     process: &Process,
@@ -166,7 +167,7 @@ fn events(
     events
 }
 
-/// Along the top. A label that would touch an earlier one is left out.
+/// Draws `events` along the top of the chart. A label that would touch an earlier one is left out.
 fn marks(
     chart: &mut Chart<'_, '_>,
     x_unit: f64,
