@@ -3,9 +3,9 @@
 use cudarc::driver::{DriverError, result, sys};
 
 pub struct Driver {
-    /// The newest CUDA that it supports: 12040 is 12.4.
+    /// The newest CUDA version that the driver supports: 12040 is 12.4.
     pub cuda_version: i32,
-    /// As a job would number them, after `CUDA_VISIBLE_DEVICES`.
+    /// The devices as a job would number them, after `CUDA_VISIBLE_DEVICES`.
     pub devices: Vec<Device>,
 }
 
@@ -14,7 +14,7 @@ pub struct Device {
     pub total_bytes: u64,
 }
 
-/// Creates no context. The error says why there is no usable driver.
+/// Queries the driver without creating a CUDA context. The error says why no driver is usable.
 pub fn driver() -> Result<Driver, String> {
     // SAFETY: this loads libcuda, whose constructors are fit to run in any program. It has to
     // come first, since every other call of cudarc's panics without the library.

@@ -1,7 +1,8 @@
 //! Pairs the signals that reach the launcher with those that reach the witness.
 //!
-//! The kernel signals a whole group at once. A scheduler may instead go through the processes one by
-//! one, so a signal waits a moment for its twin before it counts as sent to one process alone.
+//! The kernel signals a whole group at once. A scheduler may instead go through the processes one
+//! by one, so a signal waits a moment for its *twin*, the same signal at the other process, before
+//! it counts as sent to one process alone.
 
 use std::time::{Duration, Instant};
 
@@ -20,7 +21,7 @@ pub enum Receiver {
 pub enum Delivery {
     /// To every process of the job's group, or of its cgroup.
     ToAll(Received),
-    /// To the launcher or to the witness. Whoever did that took it for the job.
+    /// To only the launcher or only the witness. The sender mistook that process for the job.
     ToOne(Received),
 }
 
@@ -83,7 +84,8 @@ mod tests {
         Received { number, code: libc::SI_USER, sender: 7, value: 0 }
     }
 
-    /// What is settled at once, and what after the wait.
+    /// Returns the deliveries that are settled at once, and those that are settled after the
+    /// timeout.
     fn settled(arrivals: &[(Receiver, i32)]) -> [Vec<Delivery>; 2] {
         let (mut all, now) = (Arrivals::default(), Instant::now());
         arrivals.iter().for_each(|(receiver, number)| all.add(*receiver, signal(*number), now));

@@ -1,9 +1,9 @@
 //! Runs a job as a child, so that signals act on it as if it had been run directly.
 //!
-//! The job stays in the launcher's process group, so it keeps its terminal and gets whatever is sent
-//! to the group. A signal that is sent to the launcher alone has to be passed on. Nothing in a
-//! signal says which of the two it is, so a third process in the group, the *witness*, tells: what
-//! reached both the launcher and the witness was sent to all, and the job has it already.
+//! The job stays in the launcher's process group, so it keeps its terminal and gets whatever is
+//! sent to the group. A signal that is sent to the launcher alone has to be passed on. Nothing in a
+//! signal says which of the two it is, so a third process, the *witness*, joins the group. A signal
+//! that reached both the launcher and the witness was sent to all, and the job has it already.
 
 mod arrivals;
 mod signals;
@@ -34,7 +34,7 @@ pub fn run(command: &mut Command) -> io::Result<Ended> {
     // SAFETY: `restore` makes only system calls, as is required between a fork and an exec.
     unsafe { command.pre_exec(move || inherited.restore()) };
     let job = Pid::from_child(&command.spawn()?);
-    // Started second, so that no signal can reach the witness and miss the job.
+    // The witness starts after the job, so that no signal can reach the witness and miss the job.
     let witness = Witness::start(command).ok();
     let arrivals = Arrivals::default();
     let mut launcher =
@@ -61,13 +61,13 @@ impl Ended {
 struct Launcher {
     job: Pid,
     queue: SignalQueue,
-    /// Without one, every signal is passed on.
+    /// Without a witness, every signal is passed on.
     witness: Option<Witness>,
     arrivals: Arrivals,
     /// The signal that has stopped the job, while it is stopped.
     stop_signal: Option<i32>,
-    /// The launcher has been told to stop too, as by Ctrl-Z. If only the job was, whoever
-    /// continues it will not continue the launcher.
+    /// Whether the launcher has received a stop signal too, as from Ctrl-Z. It must not stop
+    /// otherwise, because whoever continues only the job would leave the launcher stopped.
     may_stop: bool,
 }
 
@@ -121,7 +121,8 @@ impl Launcher {
         let has_left_group =
             || rustix::process::getpgid(Some(self.job)) != Ok(rustix::process::getpgrp());
         match delivery {
-            // The job means its parent, which without us would be ours.
+            // The job is signalling its parent. Without the launcher, that would be the launcher's
+            // parent.
             Delivery::ToOne(signal) if is_from_job(signal) => {
                 rustix::process::getppid().inspect(|parent| signal.send_to(*parent));
             }
@@ -148,7 +149,7 @@ impl Launcher {
         Ok(None)
     }
 
-    /// Until a signal comes to either process, or one that has come is due.
+    /// Sleeps until either process receives a signal, or an unpaired signal times out.
     fn sleep(&self) {
         let timeout =
             self.arrivals.next_due().map(|due| due.saturating_duration_since(Instant::now()));

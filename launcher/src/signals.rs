@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustix::process::Pid;
 
-/// Rust's runtime ignores SIGPIPE before `main`, so only a constructor can see how it was.
+/// Rust's runtime ignores SIGPIPE before `main`, so only a constructor sees the inherited setting.
 static SIGPIPE_WAS_IGNORED: AtomicBool = AtomicBool::new(false);
 
 #[ctor::ctor(unsafe)]
@@ -62,7 +62,7 @@ pub fn act_on(signal: i32) {
     change_mask(libc::SIG_SETMASK, &before);
 }
 
-/// What the launcher was started with, as far as it has to change that for itself.
+/// The inherited signal state that the launcher changes for itself, and restores for the job.
 #[derive(Clone, Copy)]
 pub struct Inherited {
     mask: libc::sigset_t,
@@ -101,7 +101,7 @@ pub struct Received {
     pub number: i32,
     /// How it was sent: an `SI_` constant, or one of the signal's own.
     pub code: i32,
-    /// 0 for the kernel.
+    /// The sender's pid, or 0 for the kernel.
     pub sender: i32,
     /// What `sigqueue` has sent with it.
     pub value: u64,
@@ -148,7 +148,7 @@ impl SignalQueue {
         }
     }
 
-    /// Takes all that are pending.
+    /// Takes all pending signals.
     pub fn drain(&self) -> Vec<Received> {
         std::iter::from_fn(|| self.next()).collect()
     }

@@ -1,8 +1,8 @@
 //! The witness: a process in the job's group that reports the signals which it gets.
 //!
-//! It is this same program, but is made to look like the job and unlike the launcher. Whatever picks
-//! processes by name thus takes the witness only together with the job: `pkill -f train.py` finds
-//! all three, and `pkill memanalyze` only the launcher.
+//! The witness runs this same program, but its command line looks like the job's and unlike the
+//! launcher's. A tool that picks processes by name thus signals the witness only together with the
+//! job: `pkill -f train.py` finds all three, and `pkill memanalyze` only the launcher.
 
 use std::ffi::{CStr, OsStr, OsString};
 use std::io::{self, BufRead, BufReader, Read, Write};
@@ -23,19 +23,21 @@ const FLAG: &str = "--witness-signals-for";
 /// A witness that takes longer to answer has been stopped, and the launcher goes on without it.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The witness writes a line for each signal, and answers each byte that it reads with an empty line.
+/// The witness writes a line for each signal, and answers each byte that it reads with an empty
+/// line.
 pub struct Witness {
     process: Child,
     socket: BufReader<UnixStream>,
 }
 
 impl Witness {
-    /// All signals must be blocked, which the witness inherits.
+    /// The caller must have blocked all signals, and the witness inherits that mask.
     pub fn start(job: &Command) -> io::Result<Self> {
         let (socket, other_end) = UnixStream::pair()?;
         socket.set_read_timeout(Some(ANSWER_TIMEOUT))?;
         let this_program = Path::new("/proc").join(std::fs::read_link("/proc/self")?).join("exe");
-        // Run by way of the loader, it is not taken for memanalyze by `pidof` either.
+        // The witness is started through the dynamic loader, so that `pidof memanalyze` does not
+        // find it.
         let mut command = Command::new(loader().ok_or(io::ErrorKind::NotFound)?);
         command.arg(this_program).arg(FLAG).arg(job.get_program()).args(job.get_args());
         command.env_remove("LD_PRELOAD").stdout(Stdio::null()).stderr(Stdio::null());
@@ -43,7 +45,7 @@ impl Witness {
         Ok(Self { process, socket: BufReader::new(socket) })
     }
 
-    /// The signals that have reached it up to this moment, since the last call.
+    /// The signals that the witness has received since the last call.
     pub fn signals(&mut self) -> io::Result<Vec<Received>> {
         self.socket.get_mut().write_all(b"?")?;
         let mut signals = Vec::new();
@@ -58,7 +60,8 @@ impl Witness {
                     sender: sender as i32,
                     value: value as u64,
                 }),
-                // A line that is in our buffer already would not wake the launcher.
+                // A line that is already in our buffer would not wake the launcher's `poll`, so ask
+                // again.
                 [] if line == "\n" && !self.socket.buffer().is_empty() => {
                     self.socket.get_mut().write_all(b"?")?;
                 }
@@ -99,7 +102,7 @@ fn loader() -> Option<OsString> {
 pub fn serve_if_witness() {
     if std::env::args_os().nth(1).is_some_and(|argument| argument == FLAG) {
         _ = rustix::thread::set_name(c"memshim-signals");
-        // The only way out is that the launcher has gone.
+        // `serve` returns only when the launcher has gone.
         _ = serve();
         std::process::exit(0);
     }

@@ -1,7 +1,9 @@
-//! The trace file as the recorder has it: appended to, watched, and thinned when it nears its limit.
+//! The recorder's trace file, which it appends to, checks for outside changes, and thins near the
+//! size limit.
 //!
 //! Thinning takes seconds for a large file, so a thread writes a draft of what is there while the
-//! recorder goes on. The frames that came meanwhile are then copied, and the draft takes the name.
+//! recorder goes on. The frames that were appended meanwhile are then copied to the draft, which is
+//! renamed over the trace.
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, BufReader, Read, Seek, SeekFrom};
@@ -26,14 +28,13 @@ pub struct Archive {
 
 struct Draft {
     path: PathBuf,
-    /// How much of the trace it stands for.
+    /// How many bytes of the trace the draft replaces.
     covered_bytes: u64,
     thread: JoinHandle<io::Result<Writer<File>>>,
 }
 
-/// Where the draft of `trace` is written.
 impl Archive {
-    /// `file` is locked, and has its first `length` bytes.
+    /// `file` must be locked, and already holds `length` bytes.
     pub fn new(file: File, length: u64, limit_bytes: u64) -> Self {
         let (writer, thin_at_bytes) = (Writer::resume(file, length), limit_bytes / 4 * 3);
         Self { writer, generation: 0, limit_bytes, thin_at_bytes, draft: None }
@@ -68,7 +69,7 @@ impl Archive {
         Ok(())
     }
 
-    /// Leads to the file even after it has been moved.
+    /// A path that reaches the trace even after it has been moved.
     fn link(&self) -> PathBuf {
         format!("/proc/self/fd/{}", self.writer.output().as_raw_fd()).into()
     }
@@ -85,14 +86,14 @@ impl Archive {
                 OpenOptions::new().write(true).create_new(true).mode(0o600).open(&to)
             };
             let writer = memshim_trace::thin::thin(input, output, limit_bytes)?;
-            // Or a power cut could leave the name to an empty file.
+            // Without the sync, a power cut after the rename could leave an empty trace.
             writer.output().sync_all().map(|()| writer)
         })?;
         self.draft = Some(Draft { path, covered_bytes, thread });
         Ok(())
     }
 
-    /// Waits for the draft, if there is one.
+    /// Waits for the draft, if there is one, and replaces the trace with it if it is smaller.
     fn adopt_draft(&mut self, journal: &mut Journal) -> Result<(), Failure> {
         let Some(Draft { path, covered_bytes, thread }) = self.draft.take() else { return Ok(()) };
         let adopt = || -> io::Result<()> {
@@ -117,7 +118,7 @@ impl Archive {
         };
         adopt().inspect_err(|_| _ = fs::remove_file(&path))?;
         let room_bytes = self.limit_bytes.saturating_sub(self.writer.length());
-        // With next to no room gained, only a full file is worth another try.
+        // If thinning gained almost no room, it is tried again only when the file is full.
         self.thin_at_bytes =
             self.limit_bytes - if room_bytes > self.limit_bytes / 8 { room_bytes / 3 } else { 0 };
         Ok(())

@@ -25,7 +25,7 @@ const STILL_NS: u64 = 30_000_000;
 
 type Uuid = [u8; 16];
 
-/// To the sampling thread go the GPUs to watch, and from it come their samples.
+/// One channel sends the sampling thread the GPUs to watch, and the other returns its samples.
 type Channels = (Sender<BTreeSet<Uuid>>, Receiver<(Uuid, Sample)>);
 
 #[derive(Clone, Debug, Default)]
@@ -44,7 +44,7 @@ pub fn driver_version() -> Result<String, String> {
     Nvml::init().and_then(|nvml| nvml.sys_driver_version()).map_err(|error| error.to_string())
 }
 
-/// As nvidia-smi prints it, less the prefix.
+/// Formats a UUID as nvidia-smi prints it, without the prefix.
 pub fn format_uuid(uuid: &Uuid) -> String {
     let dash = |index| if matches!(index, 4 | 6 | 8 | 10) { "-" } else { "" };
     uuid.iter().enumerate().map(|(index, byte)| format!("{}{byte:02x}", dash(index))).collect()
@@ -54,14 +54,15 @@ pub fn format_uuid(uuid: &Uuid) -> String {
 pub(crate) struct Sampler {
     thread: Option<Channels>,
     watched: BTreeSet<Uuid>,
-    /// Samples that are too recent to tell whether the job stood still after them.
+    /// Samples that are too recent to know whether the job called the driver just after them.
     waiting: Vec<(Uuid, Sample)>,
-    /// By ring and device: the last reading, with no time.
+    /// The last reading that was written for each ring and device, with its time set to zero.
     written: HashMap<(u64, u8), Reading>,
 }
 
 impl Sampler {
-    /// Adds the readings that are news. `drains` have folded all that happened before `horizon`.
+    /// Records the readings that have changed. `drains` have folded all that happened before
+    /// `horizon`.
     pub fn read<'a>(
         &mut self,
         drains: impl Iterator<Item = &'a Drain> + Clone,
@@ -111,7 +112,8 @@ impl Sample {
         let could_be_ours = |bytes: &u64| (reserved_bytes..=self.used_bytes).contains(bytes);
         let by_pid =
             self.processes.iter().find(|(listed, _)| *listed == pid).and_then(|(_, bytes)| *bytes);
-        // In a container the pids are the host's. Then only one process being large enough tells.
+        // In a container, NVML lists the host's pids. Our process can then be identified only if no
+        // other one is large enough to hold our reserved bytes.
         let mut large_enough = self
             .processes
             .iter()
@@ -144,7 +146,7 @@ fn spawn(clock: Clock) -> Channels {
     let ((watch, newly_watched), (report, samples)) = (mpsc::channel(), mpsc::channel());
     _ = std::thread::Builder::new().spawn(move || {
         let Ok(nvml) = Nvml::init() else { return };
-        // A scan-up may wake other GPUs, so each is made once, even if it fails.
+        // Looking up a GPU may wake other GPUs, so each lookup is made once, even if it fails.
         let (mut gpus, mut watched) = (HashMap::new(), BTreeSet::new());
         loop {
             match newly_watched.recv_timeout(PERIOD) {
@@ -175,7 +177,8 @@ impl<'a> Gpu<'a> {
         let (index, device) = match by_name("GPU") {
             Some(device) => (device.index(), device),
             None => {
-                // A slice's own index counts within its GPU, and is not the one of nvidia-smi.
+                // A MIG instance's index counts within its GPU, so the parent's index is the one
+                // that nvidia-smi shows.
                 let slice = by_name("MIG")?;
                 (slice.mig_parent_device().and_then(|whole| whole.index()), slice)
             }

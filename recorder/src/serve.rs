@@ -1,4 +1,4 @@
-//! The recorder's life: a round of draining every few milliseconds, until the last program ends.
+//! The recorder's main loop, which drains the rings in rounds until the last program ends.
 
 use std::fs::File;
 use std::io;
@@ -51,7 +51,8 @@ pub fn serve(
     match served {
         Ok(last) => {
             control.set_over();
-            // The root is waiting for this, and what follows it may be a second run or a copy.
+            // The root waits at its exit for this, since a second run or a copy of the trace may
+            // follow at once.
             last.iter().for_each(RingFile::retire);
         }
         // The rings are of no use without the trace, but new children must learn of the failure.
@@ -76,13 +77,13 @@ struct Recorder<'a> {
     control: &'a Control,
     trace: Archive,
     journal: Journal,
-    /// Each with the stamp up to which its events have waited a round already.
+    /// Each drain, with the stamp up to which its events have already been held back for a round.
     drains: Vec<(Drain, u64)>,
     snapshot: RingSnapshot,
     gpus: Sampler,
     samplers: Samplers,
     statuses: Statuses,
-    /// The root was pid 1 and has exited, so the kernel is about to kill all that is left.
+    /// Whether the root was pid 1 and has exited. The kernel then kills the rest of its namespace.
     namespace_ends: bool,
     programs: u32,
     rings_announced: u64,
@@ -153,7 +154,8 @@ impl<'a> Recorder<'a> {
 
         let mut moved = Vec::new();
         for ((drain, overdue), ending) in self.drains.iter_mut().zip(&endings) {
-            // Were the clock ever to step back, events would otherwise wait for it to catch up.
+            // If the clock ever steps back, events that were held back must not wait for it to
+            // catch up.
             let horizon = clock.horizon().max(*overdue);
             self.snapshot.copy(&drain.file.ring(), &drain.cursor);
             let idle = self.snapshot.is_empty();

@@ -14,21 +14,21 @@ use rustix::fs::{CWD, RenameFlags};
 use crate::files::{Control, Spool};
 
 /// How long a recorder whose job has ended gets to finish.
-const PATIENCE: Duration = Duration::from_secs(3);
+const FINISH_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Claim {
-    /// New, empty and locked.
+    /// The new trace file, empty and locked.
     pub file: File,
     pub path: PathBuf,
-    /// Where the file that had the name went.
+    /// Where the older file of this name was moved.
     pub older: Option<PathBuf>,
 }
 
-/// Claims `wanted`, or a name beside it if a running job has that.
+/// Claims `wanted`, or a name beside it if a running job is writing to `wanted`.
 pub fn claim(wanted: &Path) -> io::Result<Claim> {
     let mut older = None;
     let started = Instant::now();
-    while started.elapsed() < PATIENCE {
+    while started.elapsed() < FINISH_TIMEOUT {
         match create(wanted) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
             created => return Ok(Claim { file: created?, path: wanted.into(), older }),
@@ -56,7 +56,8 @@ pub fn claim_beside(wanted: &Path) -> io::Result<Claim> {
 
 fn create(path: &Path) -> io::Result<File> {
     let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(path)?;
-    // Where there are no locks, a later run cannot test this one either, and stays away.
+    // On a file system without locks, a later run cannot lock this file either, and leaves it
+    // alone.
     _ = file.try_lock();
     Ok(file)
 }
@@ -68,7 +69,7 @@ fn is_finishing(path: &Path) -> bool {
     control.is_none_or(|control| !control.manifest.root.is_alive())
 }
 
-/// Gives `path` a dated name, unless it has stopped being `locked` meanwhile.
+/// Renames `path` to a dated name, unless `path` no longer refers to the file `locked`.
 fn move_aside(path: &Path, locked: &File) -> io::Result<Option<PathBuf>> {
     let locked = locked.metadata()?;
     if !fs::metadata(path).is_ok_and(|now| (now.dev(), now.ino()) == (locked.dev(), locked.ino())) {
@@ -82,7 +83,7 @@ fn move_aside(path: &Path, locked: &File) -> io::Result<Option<PathBuf>> {
 
 fn rename_without_replacing(from: &Path, to: &Path) -> io::Result<()> {
     match rustix::fs::renameat_with(CWD, from, CWD, to, RenameFlags::NOREPLACE) {
-        // NFS, for one, lacks the flag.
+        // Some file systems, such as NFS, do not support `RENAME_NOREPLACE`.
         Err(error) if error != rustix::io::Errno::EXIST => {
             fs::hard_link(from, to).and_then(|()| fs::remove_file(from))
         }

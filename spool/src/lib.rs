@@ -1,4 +1,5 @@
-//! The spool: the files that a job shares with its recorder, and the way from them to records.
+//! The spool: the files that a job shares with its recorder, and the code that turns them into
+//! records.
 //!
 //! The recorder drains the rings into the trace. [`open`] does the same with whatever the recorder
 //! has not yet written, so a running, a finished and a killed job are all read alike.

@@ -1,4 +1,4 @@
-//! Asks the kernel how a process ended that is no child of ours. Linux answers from 6.15 on.
+//! Asks the kernel for the exit status of a process that is not our child. It needs Linux 6.15.
 
 use std::os::fd::OwnedFd;
 
@@ -26,17 +26,18 @@ pub struct Pidfd(OwnedFd);
 impl Pidfd {
     /// The process must still be running.
     pub fn open(process: ProcessKey) -> Option<Self> {
-        // A key has the pid that /proc shows, and the system call takes that of our namespace.
+        // A key holds the pid that /proc shows, but `pidfd_open` takes a pid of our own namespace.
+        // So a pidfd can be opened only if the two agree.
         if ProcessKey::own().ok()?.pid != std::process::id() {
             return None;
         }
         let pid = Pid::from_raw(process.pid.try_into().ok()?)?;
         let descriptor = rustix::process::pidfd_open(pid, PidfdFlags::empty()).ok()?;
-        // Checked afterwards, in case the pid had gone to another process.
+        // The check comes after the open, in case another process has reused the pid.
         process.is_alive().then_some(Self(descriptor))
     }
 
-    /// It is known once the process's parent has waited for it.
+    /// The exit status, which is known once the process's parent has waited for it.
     #[allow(unsafe_code)]
     pub fn status(&self) -> Option<ExitKind> {
         let mut info = Info { mask: PIDFD_INFO_EXIT, ..Info::default() };

@@ -74,14 +74,14 @@ pub fn own_thread_count() -> Option<u64> {
     threads
 }
 
-/// The resident bytes of a process, and the anonymous part of them where the kernel tells it. It
-/// takes microseconds.
+/// The resident bytes of a process, and their anonymous part if the kernel reports it. This takes
+/// only microseconds.
 pub fn resident_bytes(pid: u32) -> Option<(u64, Option<u64>)> {
     let [rss, anonymous] = fields(pid, "status", ["VmRSS:", "RssAnon:"]);
     Some((rss?, anonymous))
 }
 
-/// It takes some milliseconds for each gigabyte. The caller fills in the time.
+/// Reads `smaps_rollup`, which takes some milliseconds per gigabyte. The caller fills in the time.
 pub fn full_sample(process: impl Display) -> Option<Sample> {
     let names = ["Rss:", "Anonymous:", "Pss:", "Private_Clean:", "Private_Dirty:"];
     let [rss, anonymous, pss, clean, dirty] = fields(process, "smaps_rollup", names);
@@ -90,7 +90,7 @@ pub fn full_sample(process: impl Display) -> Option<Sample> {
     Some(Sample { rss_bytes: rss?, anonymous_bytes: anonymous?, shares, ..Sample::default() })
 }
 
-/// The number on the line that begins with the word `name`. One in "kB" is turned into bytes.
+/// The number on the line that begins with the word `name`. A value in "kB" is converted to bytes.
 pub fn field(text: &[u8], name: &str) -> Option<u64> {
     text.split(|&byte| byte == b'\n').find_map(|line| {
         let mut words = std::str::from_utf8(line).ok()?.split_whitespace();
@@ -116,7 +116,7 @@ fn fields_in<const N: usize>(file: OwnedFd, names: [&str; N]) -> [Option<u64>; N
     found
 }
 
-/// Passes on each line of a file. One that is longer than the buffer, as the list of a user's
+/// Passes on each line of a file. A line that is longer than the buffer, as the list of a user's
 /// groups can be, comes in pieces.
 pub fn for_each_line(file: OwnedFd, mut take: impl FnMut(&[u8])) {
     let (mut buffer, mut filled) = ([0; 2048], 0);
@@ -176,7 +176,7 @@ impl Stat {
             },
             // A main thread that has called pthread_exit is a zombie while the others work on.
             ended: matches!(field(3)?, "Z" | "X") && number(20)? <= 1,
-            // Zero is also what a reader gets who may not see the status.
+            // A reader without permission sees zero too, so zero means that the status is unknown.
             exit_status: number(52)
                 .filter(|status| *status != 0 && is_exiting)
                 .map(|status| status as i32),

@@ -18,11 +18,12 @@ use crate::drain::{self, Drain};
 use crate::files::{Control, RingFile, Spool};
 use crate::statuses::Statuses;
 
-/// How long a reader waits for a recorder whose job has ended. It takes a second after a kill.
+/// How long a reader waits for a recorder whose job has ended. After a kill, the recorder needs a
+/// second to finish.
 const FINISH_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Reads the trace at `path` up to the job's last event. It changes nothing. `progress` is told
-/// how many bytes have been read.
+/// Reads the trace at `path` up to the job's last event. It changes nothing. `progress` is called
+/// with the number of bytes read so far.
 pub fn open(path: &Path, progress: &dyn Fn(u64)) -> Result<Trace, OpenError> {
     wait_for_recorder(path);
     if let Some(Ok(Tail { mut trace, records, recorder_is_alive, .. })) =

@@ -1,4 +1,4 @@
-//! Finds out how a process ended that did not pass the shim's exit hook.
+//! Finds the exit status of a process that did not pass the shim's exit hook.
 //!
 //! Only a parent is told its child's status, so there are four sources, and any one will do:
 //!
@@ -20,7 +20,7 @@ use crate::process::ProcessKey;
 const MAX_PIDFDS: usize = 256;
 const MAX_VANISHED: usize = 1024;
 
-/// For so long after a process has vanished, the kernel is asked for its status in every round.
+/// For this long after a process has vanished, the kernel is asked for its status in every round.
 const ASKING_TIME: Duration = Duration::from_secs(5);
 
 #[derive(Default)]

@@ -1,4 +1,4 @@
-//! The instructions that the ring uses where a processor has them. Elsewhere it goes without.
+//! The processor-specific instructions that the ring uses, with fallbacks for other processors.
 
 #[cfg(target_arch = "x86_64")]
 mod imp {

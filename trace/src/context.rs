@@ -1,6 +1,6 @@
 //! Contexts: what the program was doing when it allocated a block.
 //!
-//! The contexts of a program descriptor a tree. A path from the root reads like a traceback: Python
+//! The contexts of a program form a tree. A path from the root reads like a traceback: Python
 //! frames from the outermost in, then the module, then the operator. A block names one node.
 
 use serde::{Deserialize, Serialize};
@@ -8,10 +8,10 @@ use serde::{Deserialize, Serialize};
 /// A program has at most this many contexts, and as many names.
 pub const MAX_CONTEXTS: u32 = 1 << 21;
 
-/// No context has more ancestors.
+/// The most ancestors that a context can have.
 pub const MAX_DEPTH: u16 = 2048;
 
-/// A longer name keeps only its end, which is the telling part of a path.
+/// A longer name keeps only its end, which is the most informative part of a path.
 pub const MAX_NAME_BYTES: usize = 1024;
 
 /// A node of the tree. Ids count up from 1 in the order of definition.
@@ -45,7 +45,7 @@ pub struct NameId(pub u32);
 pub struct Function {
     pub file: NameId,
     pub name: NameId,
-    /// With its class in front. Python 3.10 has only the plain name.
+    /// The name with its class in front. Python 3.10 has only the plain name.
     pub qualified_name: NameId,
 }
 
@@ -63,18 +63,19 @@ pub enum Label {
     FramesLeftOut,
     /// The innermost module that is running. It names a node that is a `ModulePath`.
     Module(ContextId),
-    /// A module, under the one that it is a part of. A whole model lies under the root, and its
-    /// name only tells it from others of its class.
+    /// A module, as a child of the module that contains it. A whole model lies under the root, and
+    /// its name serves only to distinguish it from other models of its class.
     ModulePath { name: NameId, class: NameId },
     /// A node of autograd's graph. It lies under the operator that made it, where that is known.
     Backward(NameId),
     /// A `record_function` scope. It lies under the root, and no block names it.
     Mark(NameId),
-    /// A frame of machine code: an address within its call, as the library's file counts it.
+    /// A native frame. `offset` is an address inside the call instruction, as the library's file
+    /// counts addresses.
     Native { library: NameId, build_id: NameId, offset: u32 },
-    /// The native frames below are known for a sample only of the blocks that they made.
+    /// The native frames under this node were captured for only a sample of the blocks.
     Sampled,
-    /// A step of a path through Python's objects, to one of this class. No block names it.
+    /// One reference in a holder's path, which leads to an object of `class`. No block names it.
     Path { link: Link, name: NameId, class: NameId },
     /// As `Backing`, for a segment that torch took for the pool of a CUDA graph or a `MemPool`.
     PrivatePool,

@@ -7,9 +7,10 @@ use serde::{Deserialize, Serialize};
 pub enum TorchCheck {
     /// torch has the functions that register callbacks for its scopes.
     Callbacks,
-    /// Its list of a scope's callbacks has the known layout, so nested operators can be skipped.
+    /// torch's list of a scope's callbacks has the known layout, so nested operators can be
+    /// skipped.
     CallbackList,
-    /// Its version is one whose list of a thread's own callbacks is known.
+    /// The shim knows the layout of the thread-local callback list in this version of torch.
     Version,
     /// A new tensor showed its shape and its data at known offsets.
     TensorLayout,
@@ -22,11 +23,11 @@ pub enum TorchCheck {
 /// Something that the shim could not see in a program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum BlindSpot {
-    /// A Python whose layout is unknown or failed its check: no stacks.
+    /// Python's layout is unknown or failed its check, so there are no Python stacks.
     UnknownPython,
-    /// A torch without the operator callback that we know: no operators, no steps.
+    /// torch lacks the operator callback that the shim knows, so there are no operators or steps.
     UnknownTorch,
-    /// Another allocator comes before the shim: no heap.
+    /// Another allocator comes before the shim, so the heap is not recorded.
     ForeignMalloc,
     /// The table of contexts is full: new stacks are not told apart.
     ContextsFull,
@@ -37,21 +38,23 @@ pub enum BlindSpot {
     Managed,
     /// A function of the CUDA driver could not be wrapped: what it allocates is missing.
     UnknownDriver,
-    /// A torch whose tensors are not laid out as we know: no parameters, no shapes of modules.
+    /// torch's tensor layout is unknown, so there are no parameters and no shapes of modules.
     UnknownTensors,
-    /// A torch whose scopes are not laid out as we know: backward is not tied to forward.
+    /// torch's scope layout is unknown, so the backward pass is not linked to the forward pass.
     UnknownGraph,
     /// Native stacks were asked for, but the C library cannot say where code lies.
     NoUnwinding,
-    /// `MEMSHIM_HEAP=sampled`, and `off`.
+    /// The job ran with `MEMSHIM_HEAP=sampled`.
     HeapSampled,
+    /// The job ran with `MEMSHIM_HEAP=off`.
     HeapOff,
     /// As `PoolCache`, for a library other than torch. torch's own cache is still seen.
     LibraryPoolCache,
     /// Python has an allocator of its own for all sizes, such as mimalloc. Its large objects are
     /// in the `python` pool, and not in the heap.
     PythonBypassesMalloc,
-    /// The same in a Python that the shim cannot read: its objects are in no pool.
+    /// As `PythonBypassesMalloc`, in a Python that the shim cannot read. Its objects are in no
+    /// pool.
     PythonMemoryUnseen,
     /// Python was already running when the shim found it. Older blocks have no Python stack.
     PythonFoundLate,
@@ -59,7 +62,7 @@ pub enum BlindSpot {
     SwitchedStacks,
     /// The kernel gives only the total of resident memory, as gVisor does.
     NoResidentDetail,
-    /// One that a newer memshim added.
+    /// A blind spot that a newer memshim added.
     Unknown,
 }
 

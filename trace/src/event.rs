@@ -1,7 +1,7 @@
 //! Events: what a hook saw.
 //!
-//! A release is recorded before the real call and an allocation after it. Otherwise another
-//! thread could be given an address while our books still show it as taken.
+//! A release is recorded before the real call and an allocation after it. Otherwise another thread
+//! could be given an address while the fold still counts it as taken.
 
 use serde::{Deserialize, Serialize};
 
@@ -46,23 +46,23 @@ pub enum Event<'a> {
         address: u64,
         by: ContextId,
     },
-    /// The release that follows is the work of Python's collector of cycles.
+    /// Python's garbage collector causes the release that follows.
     Collected {
         kind: PoolKind,
         address: u64,
     },
-    /// A scan has found the block at `address`, of which it saw so many bytes in use.
+    /// A holder scan has found the block at `address` through `path`, with `used_bytes` in use.
     Held {
         address: u64,
         path: ContextId,
         used_bytes: u64,
     },
-    /// So many bytes of the tensor at `address` go into a model.
+    /// A model takes `bytes` of the tensor at `address` as its input.
     Input {
         address: u64,
         bytes: u64,
     },
-    /// An operator, a module or a mark begins.
+    /// An operator, a module or a `record_function` scope begins.
     Call(ContextId),
     Return(ContextId),
     /// A release that the thread can still undo, for a call that may fail (`realloc`).
@@ -71,7 +71,7 @@ pub enum Event<'a> {
         address: u64,
         thread: ThreadToken,
     },
-    /// Lifts all that lies in a range of addresses, cutting the blocks at its edges.
+    /// A pending release of a range of addresses. Blocks that cross its edges are split.
     PendingRangeRelease {
         kind: PoolKind,
         address: u64,
@@ -82,8 +82,8 @@ pub enum Event<'a> {
     Restore {
         thread: ThreadToken,
     },
-    /// An allocation that counts only if the thread's latest pending release took something: `mremap`
-    /// cannot tell whether it moved an anonymous mapping or a file's.
+    /// An allocation that counts only if the thread's latest pending release took something:
+    /// `mremap` cannot tell whether it moved an anonymous mapping or a file's.
     Reallocate {
         pool: Pool,
         address: u64,

@@ -26,14 +26,14 @@ pub struct Request {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Failure {
     pub request: Request,
-    /// False if torch turned it down without asking the driver, because of a limit set on it.
+    /// False if torch refused the request without asking the driver, because of torch's own limit.
     pub driver_refused: bool,
-    /// Segments that touch are then pages of one expandable segment.
+    /// Whether torch uses expandable segments. Adjacent segments are then pages of a single one.
     pub expandable: bool,
     /// The GPU's free and total bytes, where the driver could safely be asked.
     pub free_and_total: Option<(u64, u64)>,
     pub purpose: Purpose,
-    /// What torch's allocator asked of the driver, which is a whole segment for one tensor.
+    /// The size of the segment that torch's allocator asked the driver for, to hold the tensor.
     pub segment_bytes: Option<u64>,
 }
 
@@ -57,7 +57,7 @@ pub struct DeviceUsage {
     /// The segments that have a tensor in them, leaving out those of private pools.
     pub busy_segment_bytes: u64,
     pub segment_bytes: u64,
-    /// The segments, and what others than torch's allocator have taken.
+    /// The segments, plus the memory that code other than torch's allocator has taken.
     pub reserved_bytes: u64,
     /// The segments of CUDA graphs and of `MemPool`s, and the tensors in them.
     pub private_segment_bytes: u64,
@@ -73,7 +73,7 @@ pub struct OutOfMemory {
     pub usage: DeviceUsage,
     pub largest_gap_bytes: u64,
     pub segment_count: u64,
-    /// Those with the most free bytes, and of equals the largest.
+    /// The segments with the most free bytes. Ties go to the larger segment.
     pub segments: Vec<Segment>,
 }
 
@@ -81,11 +81,12 @@ pub struct OutOfMemory {
 pub struct Segment {
     pub size: u64,
     pub free_bytes: u64,
-    /// In order. Empty, with `free_bytes` below `size`, if there were too many to keep.
+    /// The pieces in order of offset. The list is also empty if there were too many to keep, and
+    /// `free_bytes` is then below `size`.
     pub pieces: Vec<Piece>,
 }
 
-/// Tensors of one context that touch.
+/// A run of adjacent tensors from one context.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Piece {
     pub offset: u64,
@@ -93,7 +94,7 @@ pub struct Piece {
     pub context: ContextId,
 }
 
-/// What NVML said of a GPU, at a time when the process's `reserved_bytes` there stood still.
+/// What NVML reported for a GPU, at a time when the process's `reserved_bytes` were not changing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reading {
     pub at_ns: u64,
@@ -104,14 +105,15 @@ pub struct Reading {
     pub reserved_bytes: u64,
     /// This process's part of `used_bytes`, if it could be told from the others'.
     pub own_bytes: Option<u64>,
-    /// The part of the job's other processes, as far as NVML named them.
+    /// The part of `used_bytes` that belongs to the job's other processes, as far as NVML lists
+    /// them.
     pub sibling_bytes: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum GpuRecord {
     Identity(Identity),
-    /// `peak` is when most was reserved, and of those moments the one with most tensors.
+    /// `peak` is the usage when the most bytes were reserved. Ties go to the most tensor bytes.
     DeviceUsage {
         device: u8,
         peak: DeviceUsage,
@@ -122,7 +124,7 @@ pub enum GpuRecord {
         reading: Reading,
     },
     OutOfMemory(OutOfMemory),
-    /// A request succeeded after the driver had refused it. `withdraws` if the refusal was
+    /// A request succeeded after the driver had refused it. `withdraws` is true if the refusal was
     /// recorded as an out-of-memory error.
     Retry {
         request: Request,

@@ -1,4 +1,4 @@
-//! Looks: searches of Python's objects for the paths that keep blocks alive.
+//! Holder scans: searches of Python's objects for the reference paths that keep blocks alive.
 //!
 //! The paths are nodes of the tree of contexts. The job says which address it found at which
 //! path, and the fold knows which context made it.
@@ -10,9 +10,9 @@ use crate::pool::{Amount, Pool};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum ScanScope {
-    /// From the variables of running functions and of the script.
+    /// The scan starts from the variables of running functions and of the script.
     Near,
-    /// Also from every module and class, and among cycles that wait for the collector.
+    /// The scan also covers every module and class, and cycles that await the garbage collector.
     Far,
 }
 
@@ -28,7 +28,7 @@ pub struct HolderScan {
 pub struct Found {
     pub pool: Pool,
     pub context: ContextId,
-    /// All that it held, found or not.
+    /// All that the context held, whether the scan found it or not.
     pub live: Amount,
     pub paths: Vec<Holding>,
 }
@@ -37,11 +37,11 @@ pub struct Found {
 pub struct Holding {
     pub path: ContextId,
     pub amount: Amount,
-    /// How much of that the tensors there cover: less, if they are views.
+    /// The bytes of `amount` that the tensors at this path use. Views may use only a part.
     pub used_bytes: u64,
 }
 
-/// What Python's collector of cycles freed within one interval, where that was much.
+/// What Python's garbage collector freed in one interval. Small amounts are left out.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Collected {
     pub start_ns: u64,

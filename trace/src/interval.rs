@@ -12,19 +12,20 @@ pub struct Interval {
     pub start_ns: u64,
     pub end_ns: u64,
     pub mark: Option<IntervalEnd>,
-    /// How often each step source ticked, the mark included.
+    /// How often each step source ticked, including the tick that ended the interval.
     pub ticks: Vec<(StepSource, u64)>,
-    /// A script, or a thread of one, allocated or freed. `atexit` functions are no part of it.
+    /// Whether the script or one of its threads allocated or freed. `atexit` functions do not
+    /// count.
     pub script_ran: bool,
     /// The pools that had events.
     pub pools: Vec<PoolChange>,
-    /// If it was merged from several, the sum of their weights.
+    /// For an interval that was merged from several, the sum of their weights.
     pub merged_weight: Option<u64>,
 }
 
 impl Interval {
-    /// Its claim to a point of its own in a history. One in which a step ends weighs more, so that
-    /// a long start-up is thinned before a short loop.
+    /// How strongly the interval resists being merged with its neighbours. An interval in which a
+    /// step ends weighs more, so that a long start-up is thinned before a short loop.
     pub fn weight(&self, steps: Option<StepSource>) -> u64 {
         let has_step =
             self.ticks.iter().any(|(source, ticks)| Some(*source) == steps && *ticks > 0);
@@ -37,7 +38,7 @@ impl Interval {
 pub enum IntervalEnd {
     Tick(StepSource),
     ScriptEnd,
-    /// One that a newer memshim added.
+    /// An event that a newer memshim added.
     Unknown,
 }
 
@@ -61,14 +62,15 @@ pub struct PoolChange {
 pub struct ContextChange {
     pub context: ContextId,
     pub live: Amount,
-    /// The least that it held, its start included, if that is less than at both ends.
+    /// The least that the context held, if that is below both its opening and its closing amount.
     pub dip: Option<Amount>,
-    /// What it held at `peak_ns`, if that is not `live`.
+    /// What the context held at `peak_ns`, if that differs from `live`.
     pub at_peak: Option<Amount>,
 }
 
 impl ContextChange {
-    /// `None` if there is no news.
+    /// Returns `None` if the context ended as it began, was never lower, and held the same at the
+    /// peak.
     #[inline]
     pub fn between(
         context: ContextId,

@@ -7,14 +7,14 @@ use crate::shape::Shape;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ModuleInfo {
     Size(Size),
-    /// The first tensor that a call took, and the first that it gave.
+    /// The shapes of the first tensor that a call took and of the first that it returned.
     Shapes {
         input: Option<Shape>,
         output: Option<Shape>,
     },
 }
 
-/// A module and all below it. A tensor that they share counts once.
+/// The size of a module with all its submodules. A tensor that they share counts once.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Size {
     pub parameters: u64,
@@ -26,7 +26,7 @@ pub struct Size {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Weight {
     pub module: crate::context::ContextId,
-    /// Else it is a buffer.
+    /// False for a buffer.
     pub is_parameter: bool,
     pub shape: Option<Shape>,
 }

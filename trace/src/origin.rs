@@ -29,7 +29,7 @@ fn is_generated(name: &[u8]) -> bool {
     hash.len() == 51 && hash.iter().all(|byte| matches!(byte, b'a'..=b'z' | b'2'..=b'7'))
 }
 
-/// `python3.11`, `python3.13t` or `python311.zip`.
+/// Matches folder names such as `python3.11`, `python3.13t` and `python311.zip`.
 fn is_standard_library(folder: &[u8]) -> bool {
     let version = folder.strip_prefix(b"python3").unwrap_or_default();
     let version = version.strip_suffix(b".zip").or(version.strip_suffix(b"t")).unwrap_or(version);

@@ -5,7 +5,7 @@ use std::ops::{Add, AddAssign, Sub, SubAssign};
 
 use serde::{Deserialize, Serialize};
 
-/// What a sample of a pool's smaller blocks stands for.
+/// The number of bytes that one sampled small block stands for.
 pub const SAMPLE_BYTES: u64 = 32 << 10;
 
 /// A kind of memory.
@@ -56,7 +56,7 @@ impl PoolKind {
         matches!(self, Self::CpuTensors | Self::CudaTensors | Self::MappedTensors)
     }
 
-    /// The pool that hands out again what this one gives to a tensor allocator.
+    /// The pool of the tensors that are carved out of this pool's blocks.
     pub fn inner(self) -> Option<Self> {
         match self {
             Self::Heap | Self::Mmap => Some(Self::CpuTensors),
@@ -68,7 +68,7 @@ impl PoolKind {
 
 /// A kind of memory on one device, or on the host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-// Copied as one word, which the fold does at every event.
+// The alignment lets a `Pool` be copied as one word, which the fold does at every event.
 #[repr(align(4))]
 pub struct Pool {
     pub kind: PoolKind,
@@ -119,7 +119,7 @@ impl Amount {
         Self { bytes, blocks: 1 }
     }
 
-    /// The lower bytes and the lower block count, each taken by itself.
+    /// The minimum of the bytes and the minimum of the block counts, taken separately.
     pub fn floor(self, other: Self) -> Self {
         Self { bytes: self.bytes.min(other.bytes), blocks: self.blocks.min(other.blocks) }
     }

@@ -1,4 +1,4 @@
-//! Programs: who each one is, and how it ended.
+//! Programs: the identity of each, and how it ended.
 //!
 //! A *program* is a process from its fork or exec to its exit or next exec.
 
@@ -13,12 +13,13 @@ pub struct Program {
     /// Counts up in the order in which programs joined the run.
     pub number: u64,
     pub pid: u32,
-    /// With `pid`, tells a process from an earlier one of that number. An exec keeps it.
+    /// The process's start time, which distinguishes it from an earlier one with the same pid. An
+    /// exec does not change it.
     pub start_ticks: u64,
     pub parent_pid: u32,
     pub arguments: Vec<Vec<u8>>,
     pub started_ns: u64,
-    /// It began as a copy of its parent, and not by exec.
+    /// Whether the program began with a fork rather than an exec.
     pub is_fork: bool,
     /// Its rank in a distributed job, if a launcher gave it one.
     pub rank: Option<u32>,
@@ -47,8 +48,8 @@ pub struct Ending {
 pub enum ExitKind {
     Exit(u8),
     Exec,
-    /// The process is gone, and did not pass the shim's exit hook. That happens after a step source,
-    /// a raw `exit_group`, or an exec of a program that cannot be traced.
+    /// The process is gone, and did not pass the shim's exit hook. That happens after a fatal
+    /// signal, a raw `exit_group`, or an exec of a program that cannot be traced.
     Vanished,
     Signal(u8),
 }
@@ -59,7 +60,7 @@ impl ExitKind {
         match status as u8 & 0x7f {
             0 => Some(Self::Exit((status >> 8) as u8)),
             0x7f => None,
-            source => Some(Self::Signal(source)),
+            signal => Some(Self::Signal(signal)),
         }
     }
 }

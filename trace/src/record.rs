@@ -23,11 +23,12 @@ pub enum Record {
     Contexts(ProgramId, Vec<Context>),
     Sources(ProgramId, Vec<SourceLine>),
     Interval(ProgramId, Interval),
-    /// Events that never reached the fold, in all so far. `None` is those of no one pool.
+    /// The running totals of events that never reached the fold. `None` counts those of no
+    /// particular pool.
     Lost(ProgramId, Vec<(Option<PoolKind>, u64)>),
     Blind(ProgramId, BlindSpot),
     Ended(ProgramId, Ending),
-    /// Processes of the tree that could not be recorded, in all so far.
+    /// The running total of the job's processes that could not be recorded.
     Untraced(u64),
     Gpu(ProgramId, GpuRecord),
     TensorLog(ProgramId, LogChunk),
@@ -40,9 +41,9 @@ pub enum Record {
     LogSection(ProgramId, Keyframe),
     /// To keep the size limit, only this ended program's totals were kept.
     Reduced(ProgramId),
-    /// Nothing follows.
+    /// The last record of a complete trace.
     Finished(Finish),
-    /// The wait status of a program that had [vanished](How::Vanished), as its parent or the
+    /// The wait status of a program that had [vanished](ExitKind::Vanished), as its parent or the
     /// kernel gave it.
     Status(ProgramId, ExitKind),
     /// Whether one of the shim's checks of torch has passed.
@@ -50,7 +51,8 @@ pub enum Record {
 }
 
 impl Record {
-    /// The program that it is about, if that has been announced before.
+    /// The program that the record is about. `Record::Program` gives `None`, since it has no id
+    /// yet.
     pub fn program(&self) -> Option<ProgramId> {
         use Record::*;
         match *self {

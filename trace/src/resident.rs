@@ -1,4 +1,4 @@
-//! What the kernel and the C library say of memory, as against what was asked of them.
+//! Memory use as the kernel and the C library report it, as opposed to what the job requested.
 
 use serde::{Deserialize, Serialize};
 
@@ -10,7 +10,8 @@ pub enum Resident {
     Sample(Sample),
     Heap(u64, Heap),
     Copied(Copied),
-    /// The program is in this cgroup from now on. Until it says so, it is in the default one.
+    /// The program is in this cgroup from `at_ns` on. A program without such a record is in the
+    /// default cgroup.
     Joined {
         at_ns: u64,
         cgroup: CgroupId,
@@ -23,7 +24,7 @@ pub struct Sample {
     pub rss_bytes: u64,
     /// The part that is neither a file nor shared memory.
     pub anonymous_bytes: u64,
-    /// These take a walk through the page tables, so few samples have them.
+    /// Reading the shares takes a walk through the page tables, so few samples have them.
     pub shares: Option<Shares>,
     pub overhead: Option<Overhead>,
 }
@@ -46,10 +47,10 @@ pub struct Shares {
     pub dirty_bytes: u64,
 }
 
-/// glibc's own books.
+/// glibc's own statistics of the heap.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Heap {
-    /// With its overhead.
+    /// The bytes in use, including malloc's overhead.
     pub used_bytes: u64,
     /// Freed, and not given back to the kernel.
     pub free_bytes: u64,
@@ -59,7 +60,7 @@ pub struct Heap {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Copied {
     pub parent: ProgramId,
-    /// By the parent's context.
+    /// The copied bytes, by the parent's context.
     pub rows: Vec<(ContextId, u64)>,
 }
 
@@ -70,7 +71,7 @@ pub struct Machine {
     pub available_bytes: u64,
     /// The processes that the kernel has killed for memory since it booted.
     pub oom_kills: Option<u64>,
-    /// Those that the job's processes are in.
+    /// The cgroups that the job's processes are in.
     pub cgroups: Vec<Cgroup>,
 }
 
@@ -85,11 +86,11 @@ impl Machine {
 pub struct CgroupId(pub u32);
 
 /// The use and the limit are those of the level with the least room: the cgroup itself, or one of
-/// those around it. The count of kills is the cgroup's own.
+/// its ancestors. The count of kills is the cgroup's own.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Cgroup {
     pub id: CgroupId,
-    /// Without the cache of files, which the kernel gives up first.
+    /// The usage without the page cache, which the kernel reclaims first.
     pub used_bytes: u64,
     pub limit_bytes: Option<u64>,
     pub oom_kills: Option<u64>,

@@ -43,7 +43,7 @@ impl Shape {
         &self.sizes[..usize::from(self.rank).min(MAX_RANK)]
     }
 
-    /// With zeros behind them.
+    /// The sizes, padded with zeros to `MAX_RANK`.
     #[inline]
     pub(crate) fn padded_sizes(&self) -> &[u64; MAX_RANK] {
         &self.sizes
@@ -57,12 +57,13 @@ impl Shape {
         self.element().map(|(name, _)| name)
     }
 
-    /// What the elements take if they lie side by side.
+    /// The size of the tensor if it is contiguous.
     pub fn bytes(&self) -> Option<u64> {
         self.element().map(|(_, bytes)| self.elements().saturating_mul(bytes))
     }
 
-    /// torch writes these numbers into saved models, and so never changes them.
+    /// The name and size of the element type. torch writes the `dtype` numbers into saved models,
+    /// and so never changes them.
     fn element(&self) -> Option<(&'static str, u64)> {
         Some(match self.dtype {
             0 => ("uint8", 1),

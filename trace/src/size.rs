@@ -1,4 +1,4 @@
-//! Sizes as people type them.
+//! Parses the sizes that users type.
 
 /// Takes `512M`, `2GiB`, `1.5 gb` or a number of bytes. Every unit is a power of 1024.
 pub fn parse(text: &str) -> Option<u64> {

@@ -1,4 +1,8 @@
-//! Steps: the rounds of a job's loop, counted by the best step source that it gives.
+//! Steps: the iterations of a job's main loop.
+//!
+//! Several step sources can tick in one job: the optimizer, a DataLoader, a model, or a plain
+//! Python loop. A [`Tally`] counts them all, and [`Tally::best`] picks the one that stands for the
+//! main loop. Time advances with the ticks and the script, so a long exit does not affect it.
 
 use serde::{Deserialize, Serialize};
 
@@ -8,7 +12,7 @@ use crate::context::ContextId;
 const MIN_TICKS: u64 = 5;
 const MAX_SOURCES: usize = 256;
 
-/// Something that ticks at the end of a step, best first.
+/// Something that ticks at the end of a step. The variants are in order of preference.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum StepSource {
     Optimizer,
@@ -16,7 +20,7 @@ pub enum StepSource {
     Loader,
     /// A model has returned.
     Model,
-    /// A frame has gone back, to this context or to another of that frame.
+    /// A Python frame has jumped back in a loop. One context of the frame names all its loops.
     Loop(ContextId),
     /// A step source that a newer memshim added. Its ticks are not counted.
     Unknown,
@@ -57,7 +61,8 @@ impl Count {
 }
 
 impl Tally {
-    /// Returns the step source's ticks in all, or 0 if there are too many step sources to count this one.
+    /// Returns the source's total ticks, or 0 if the source is unknown or the table has no room for
+    /// it.
     pub fn add(&mut self, source: StepSource, ticks: u64, at_ns: u64) -> u64 {
         self.pass_time(at_ns);
         if let Some(count) = self.counts.iter_mut().find(|count| count.source == source) {
@@ -95,7 +100,7 @@ impl Tally {
         self.count(source).map_or(0, |count| count.ticks)
     }
 
-    /// A loop does not go back after its last round.
+    /// A loop has one more step than ticks, since it does not jump back after its last iteration.
     pub fn steps(&self, source: StepSource) -> u64 {
         self.ticks(source).saturating_add(u64::from(matches!(source, StepSource::Loop(_))))
     }
@@ -104,22 +109,24 @@ impl Tally {
         self.counts.iter().map(|count| count.source)
     }
 
-    /// Whether the step source went on for a `part`th, at least, of the time since it began.
+    /// Whether the source kept ticking for at least 1/`part` of the time since its first tick.
     pub fn lasted(&self, source: StepSource, part: u64) -> bool {
         self.count(source).is_some_and(|count| {
             count.span_ns().saturating_mul(part) >= self.now_ns.saturating_sub(count.first_ns)
         })
     }
 
-    /// The optimizer if there is one. Else the best step source that is not dwarfed by another, so that
-    /// a short pass over the data does not stand for the main loop. Of loops, the outermost.
+    /// Picks the optimizer if it has ticked. Otherwise it picks the most preferred source that
+    /// lasted at least a quarter as long as the longest, so that a short pass over the data is not
+    /// taken for the main loop. Among loops it picks the outermost.
     pub fn best(&self) -> Option<StepSource> {
         if self.ticks(StepSource::Optimizer) > 0 {
             return Some(StepSource::Optimizer);
         }
         let is_loop = |count: &Count| matches!(count.source, StepSource::Loop(_));
         let regular = self.counts.iter().filter(|count| {
-            // A frame that allocates only when a table doubles seems to go round ever more slowly.
+            // A frame that allocates only when a table doubles looks like a loop that keeps slowing
+            // down, so a loop with few ticks must tick evenly.
             let is_even = count.ticks > 64 || count.longest_wait_ns <= count.span_ns() / 5 * 2;
             count.ticks >= MIN_TICKS && (!is_loop(count) || is_even && self.lasted(count.source, 4))
         });
@@ -150,7 +157,7 @@ mod tests {
     }
 
     #[test]
-    fn the_best_signal_is_the_one_that_stands_for_the_main_loop() {
+    fn the_best_source_is_the_one_that_stands_for_the_main_loop() {
         use StepSource::*;
         let (outer, inner) = (Loop(ContextId(1)), Loop(ContextId(2)));
         assert_eq!(best(&[(Loader, 99, 0, 990), (Optimizer, 1, 0, 5)], 1000), Some(Optimizer));

@@ -1,4 +1,4 @@
-//! Switches as people type them.
+//! Parses the on/off values that users type.
 
 /// What to tell someone whose value was not understood.
 pub const SPELLINGS: &str = "1 or 0, true or false, yes or no, on or off";

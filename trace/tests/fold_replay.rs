@@ -57,9 +57,9 @@ enum Action {
     Resume,
 }
 
-fn actions(most: usize) -> impl Strategy<Value = Vec<Action>> {
+fn actions(max_length: usize) -> impl Strategy<Value = Vec<Action>> {
     let pool = || proptest::sample::select(&POOLS[..]);
-    // Fibonacci numbers apart, so that they compete for the same slots of the table.
+    // The addresses lie a Fibonacci number apart, so that they compete for the same hash slots.
     let address = || (0..12u64).prop_map(|index| index / 4 + index % 4 * 832_040);
     let context = || (0..=CONTEXTS).prop_map(ContextId);
     let action = prop_oneof![
@@ -76,7 +76,7 @@ fn actions(most: usize) -> impl Strategy<Value = Vec<Action>> {
         3 => Just(Action::Checkpoint),
         1 => Just(Action::Resume),
     ];
-    proptest::collection::vec(action, 0..most)
+    proptest::collection::vec(action, 0..max_length)
 }
 
 type Contents = BTreeMap<ContextId, Amount>;
@@ -235,7 +235,7 @@ proptest! {
             }
         }
         for (pool, high) in highs {
-            prop_assert_eq!(high, bytes(&naive.peaks[&pool]), "the story tells the same");
+            prop_assert_eq!(high, bytes(&naive.peaks[&pool]), "the tensor log gives the same peak");
         }
 
         agree(program, &naive)?;
@@ -257,7 +257,7 @@ fn agree(program: &memshim_trace::model::Program, naive: &Naive) -> Result<(), T
     Ok(())
 }
 
-/// As harshly as can be.
+/// Thins `file` at the harshest level.
 fn thinned(file: &[u8]) -> Vec<u8> {
     memshim_trace::thin::thin(|| Ok(file), || Ok(Vec::new()), 0).unwrap().output().clone()
 }

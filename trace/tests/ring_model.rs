@@ -67,7 +67,7 @@ impl World {
         addresses.iter().copied().filter(|address| write(*address)).collect()
     }
 
-    /// One round of the recorder, less the freeing.
+    /// One round of the recorder, without freeing any chunk.
     fn read(&self, cursor: &mut Cursor, seen: &mut Vec<u64>) {
         let horizon = self.now();
         let mut snapshot = RingSnapshot::default();

@@ -1,6 +1,6 @@
 //! A program that reaches the driver through `dlsym` alone, for scripts/gpu-check.
 //!
-//! It prints what the `cuda-reserved` pool must show of it.
+//! It prints the live and peak bytes that its trace must show in the `cuda-reserved` pool.
 
 use cudarc::driver::{DriverError, result};
 

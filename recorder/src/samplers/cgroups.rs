@@ -12,14 +12,14 @@ use memshim_spool::process::field;
 
 /// The names that one version of cgroups has for its files and fields.
 struct Version {
-    /// As /proc/PID/cgroup lists it.
+    /// The controller's name in /proc/PID/cgroup.
     controller: &'static str,
-    /// Where it is mounted, below the folder of all cgroups.
+    /// The controller's mount point, relative to the folder of all cgroups.
     folder: &'static str,
     limit_file: &'static str,
     usage_file: &'static str,
     kills_file: &'static str,
-    /// The fields of `memory.stat` that make up the cache of files.
+    /// The fields of `memory.stat` that make up the page cache.
     cache_fields: [&'static str; 2],
 }
 
@@ -44,7 +44,7 @@ const VERSIONS: [Version; 2] = [
 
 pub struct Cgroups {
     mount: PathBuf,
-    /// In order of id.
+    /// The cgroups seen so far, indexed by `CgroupId`.
     known: Vec<Known>,
 }
 
@@ -57,7 +57,8 @@ struct Known {
 
 struct Levels {
     version: &'static Version,
-    /// The cgroup's own folder, then those around it. In a container, only the last may exist.
+    /// The cgroup's own folder, then those of its ancestors. In a container, only the last may
+    /// exist.
     folders: Vec<PathBuf>,
 }
 
@@ -113,7 +114,7 @@ impl Levels {
 }
 
 impl Version {
-    /// What one level uses, without the cache of files, and its limit.
+    /// What one level uses, without the page cache, and its limit.
     fn level(&self, folder: &Path, machine_bytes: u64) -> Option<(u64, Option<u64>)> {
         let number = |file| std::fs::read_to_string(folder.join(file)).ok()?.trim().parse().ok();
         let statistics = std::fs::read(folder.join("memory.stat")).unwrap_or_default();

@@ -1,7 +1,8 @@
-//! Which of its parent's blocks has a fork child copied?
+//! Estimates which of its parent's blocks a fork child has copied on write.
 //!
-//! The child has them at the same addresses. Its `pagemap` says which pages it has to itself, and
-//! needs no privilege for that.
+//! The child has the blocks at the same addresses as the parent. Probes are spread evenly over the
+//! parent's live bytes, and each stands for the same number of bytes. A probe counts as copied if
+//! the child's `pagemap`, which needs no privilege, shows its page as exclusive to the child.
 
 use std::collections::BTreeMap;
 use std::fs::File;

@@ -35,7 +35,7 @@ impl MachineSampler {
         let before = std::mem::take(&mut self.memberships);
         for drain in drains {
             let known = before.get(&drain.id).copied();
-            // A process that is exiting is shown in the root cgroup, which it was never in.
+            // /proc shows an exiting process in the root cgroup, so its membership is ignored.
             let key = drain.file.identity.key;
             let now = self.cgroups.of_process(key.pid).filter(|_| key.is_running());
             let Some(cgroup) = now.or(known) else { continue };

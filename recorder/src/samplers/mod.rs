@@ -1,7 +1,7 @@
 //! Samples what the kernel says of each process and of the machine.
 //!
-//! The quick figures are read in the recorder's own round. What takes a walk through the page
-//! tables is done on a thread, so that the rings are drained meanwhile.
+//! Cheap figures are read in the recorder's own round. Those that need a walk through the page
+//! tables are read on a thread, so that the rings are drained meanwhile.
 
 mod cgroups;
 mod change;
@@ -25,10 +25,11 @@ use memshim_spool::process::{self, ProcessKey};
 
 const MS: u64 = 1_000_000;
 
-/// Walks may take so much of the recorder's CPU at once, and a fiftieth of the time after that.
+/// Page-table walks may use this much CPU time, plus a fiftieth of the time since the run began.
 const ALLOWANCE_NS: u64 = 1000 * MS;
 
-/// A fork child's pages are compared with its parent's blocks whenever it has this much more.
+/// A fork child's pages are compared with its parent's blocks again once its dirty private memory
+/// has grown by at least this much.
 const SCAN_STEP_BYTES: u64 = 1 << 20;
 const PROBES_LAST_NS: u64 = 5000 * MS;
 
@@ -46,7 +47,7 @@ pub struct Samplers {
 struct Watched {
     last: Sample,
     quick_due_ns: u64,
-    /// Never, while a walk is under way.
+    /// When the next page-table walk is due, or `u64::MAX` while one is under way.
     walk_due_ns: u64,
     age_ns: u64,
     scanned_at_bytes: u64,
@@ -56,7 +57,7 @@ struct Watched {
 struct Walk {
     program: ProgramId,
     process: ProcessKey,
-    /// The parent's blocks, and the private bytes from which they are worth a scan.
+    /// Probes of the parent's blocks, and the dirty bytes that the child must have for a scan.
     scan: Option<(Arc<Probes>, u64)>,
     overhead: Overhead,
 }
@@ -143,7 +144,7 @@ impl Samplers {
                 watched.quick_due_ns = now_ns + quick_period_ns(age_ns);
                 watched.sample_quickly(drain, now_ns, records);
             }
-            // Most children that are younger are about to call exec.
+            // A child younger than 30 ms is skipped, because most of them are about to call exec.
             if now_ns < watched.walk_due_ns
                 || age_ns < 30 * MS
                 || self.walked_ns > ALLOWANCE_NS + now_ns / 50
@@ -191,7 +192,7 @@ impl Samplers {
     }
 }
 
-/// The calling thread's.
+/// The CPU time that the calling thread has used.
 fn cpu_ns() -> Option<u64> {
     std::fs::read_to_string("/proc/thread-self/schedstat").ok()?.split(' ').next()?.parse().ok()
 }
@@ -209,9 +210,9 @@ fn spawn(clock: Clock) -> (Sender<Walk>, Receiver<Walked>) {
             let copied = scan
                 .filter(|(_, from_bytes)| dirty_bytes >= *from_bytes)
                 .and_then(|(probes, _)| probes.copied_by(process.pid));
-            // A process that has ended meanwhile has given half an answer.
+            // If the process has ended meanwhile, the figures may be incomplete.
             let (sample, copied) = if process.is_alive() { (sample, copied) } else { (None, None) };
-            // Where the kernel keeps no such figure, a guess keeps the walks within bounds.
+            // If the kernel does not report CPU time, a guess keeps the walks within their budget.
             let cpu_ns =
                 cpu_ns().zip(began).map_or(10 * MS, |(now, began)| now.saturating_sub(began));
             _ = answer.send(Walked { program, stamp, sample, copied, cpu_ns });

@@ -25,7 +25,7 @@ const CHANGES_PER_FRAME: usize = 2048;
 
 /// The journal is rewritten when it holds twice as many changes as there are blocks, and at
 /// least this many bytes.
-const SMALLEST_REWRITE_BYTES: u64 = 16 << 20;
+const MIN_REWRITE_BYTES: u64 = 16 << 20;
 
 #[derive(Serialize, Deserialize)]
 enum Item {
@@ -36,7 +36,7 @@ enum Item {
     Commit(Vec<Extent>),
 }
 
-/// How long the trace is, after it has been thinned so many times.
+/// The length of the trace after it has been thinned `generation` times.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Extent {
     pub generation: u32,
@@ -89,7 +89,7 @@ impl Journal {
         trace: Extent,
     ) -> io::Result<()> {
         let blocks: usize = drains.clone().map(|drain| drain.blocks().count()).sum();
-        if self.bytes < SMALLEST_REWRITE_BYTES || (self.changes > 0 && self.changes < 2 * blocks) {
+        if self.bytes < MIN_REWRITE_BYTES || (self.changes > 0 && self.changes < 2 * blocks) {
             return Ok(());
         }
         let mut fresh = Self::create(self.path.with_extension("draft"))?;

@@ -1,4 +1,4 @@
-//! From one program's ring to records. The recorder and a reader both go this way.
+//! Turns one program's ring into records. The recorder and a reader that takes over both use this.
 
 pub mod journal;
 mod sources;
@@ -19,7 +19,7 @@ pub struct Drain {
     pub id: ProgramId,
     pub file: RingFile,
     pub cursor: Cursor,
-    /// Those that this drain has seen the program begin to use.
+    /// The GPUs that this drain has seen the program start to use.
     pub gpus: Vec<gpu::Identity>,
     fold: Fold,
     sources: Sources,
@@ -69,7 +69,7 @@ impl Drain {
         Self { id, file, cursor, gpus: Vec::new(), fold, sources, lost: Vec::new(), garbled: 0 }
     }
 
-    /// Reads no source files, since they would not be those that the job ran.
+    /// Stops reading source files, for a machine whose files may not be those that the job ran.
     pub fn ignore_sources(&mut self) {
         self.sources.stop_reading();
     }
@@ -83,12 +83,12 @@ impl Drain {
         self.fold.reserved(device)
     }
 
-    /// Passes on the fold's wish for a scan at Python's objects.
+    /// Passes the fold's request for a holder scan on to the job.
     pub fn ask_for_holders(&mut self) {
-        if let Some(request_scan) =
+        if let Some(request) =
             self.fold.take_scan_request().filter(|_| self.file.identity.scans_holders)
         {
-            self.file.request_scan(request_scan);
+            self.file.request_scan(request);
         }
     }
 
@@ -126,7 +126,7 @@ impl Drain {
             records.push(Record::Sources(self.id, lines));
         }
         let mut lost = self.file.lost();
-        // A garbled chunk held an event at least, of who knows which pool.
+        // A garbled chunk held at least one event, which could have belonged to any pool.
         if self.garbled > 0 {
             lost.push((None, self.garbled));
             lost.extend(PoolKind::ALL.map(|kind| (Some(kind), 0)));
@@ -169,7 +169,8 @@ pub fn ending<'a>(
         let at_ns = Some(rate.ns(next.identity.joined_stamp));
         return Some(Ending { at_ns, how: ExitKind::Exec, peak_rss_bytes: None });
     }
-    // Asked last, and the exit again after it: the program may have exited a moment ago.
+    // The program may have exited normally a moment ago, so the exit is read again after the
+    // process is found dead.
     let vanished = !is_alive() && file.exit().is_none();
     vanished.then_some(Ending { at_ns: now_ns, how: ExitKind::Vanished, peak_rss_bytes: None })
 }

@@ -91,7 +91,7 @@ fn read(path: &Path, loaded: SystemTime, budget_bytes: &mut u64) -> Option<Strin
     let size = std::fs::metadata(path).ok().filter(std::fs::Metadata::is_file)?.len();
     *budget_bytes = budget_bytes.checked_sub(size)?;
     let bytes = std::fs::read(path).ok()?;
-    // The change time, since a copy can carry an old modification time.
+    // The check uses ctime, because a copied file can carry an old mtime.
     let status = std::fs::metadata(path).ok()?;
     let changed = Duration::new(status.ctime().try_into().ok()?, status.ctime_nsec() as u32);
     // Python ends a line at a lone carriage return too.

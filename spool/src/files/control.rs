@@ -15,27 +15,27 @@ use serde::{Deserialize, Serialize};
 use super::{Spool, shared_file};
 use crate::process::ProcessKey;
 
-/// What is settled when a run starts.
+/// The settings that are fixed when a run starts.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Manifest {
     pub clock: Clock,
     pub boot_id: Vec<u8>,
     pub root: ProcessKey,
-    /// Of the trace.
+    /// The size limit of the trace.
     pub limit_bytes: u64,
-    /// `MEMSHIM_NVML`.
+    /// The value of `MEMSHIM_NVML`.
     pub uses_nvml: bool,
 }
 
 /// Why a recorder gave up.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Failure {
-    /// With its `errno`.
+    /// An I/O error, with its `errno`.
     Io(i32),
     Deleted,
     /// Someone else has cut the trace, or written to it.
     Changed,
-    /// What cannot be thinned has reached the size limit.
+    /// The trace has reached its size limit and cannot be thinned any further.
     Limit,
     /// The recorder could not get memory for its own tables.
     OutOfMemory,

@@ -38,7 +38,8 @@ impl Spool {
         Ok(Self { path })
     }
 
-    /// The spool of the trace at `trace`: beside it, in case both were moved, or where it was made.
+    /// Finds the spool of the trace at `trace`. It looks beside the trace first, in case both were
+    /// moved, and then where the spool was made.
     pub fn find(trace: &Path, run: &Run) -> Option<Self> {
         // The name is built here, so that no trace can point us at some other folder.
         let places = [trace, Path::new(OsStr::from_bytes(&run.spool))];

@@ -1,4 +1,4 @@
-//! One program's ring, with who it is, how it ended and what it had to drop.
+//! One program's ring file, which also holds its identity, its exit status and its lost events.
 
 use std::io;
 use std::sync::atomic::AtomicU64;
@@ -30,23 +30,24 @@ pub struct Identity {
     pub is_fork: bool,
     pub rank: Option<u32>,
     pub launch: Launch,
-    /// `MEMSHIM_HOLDERS`.
+    /// The value of `MEMSHIM_HOLDERS`.
     pub scans_holders: bool,
 }
 
-/// What a program says as it exits.
+/// What a program records as it exits.
 #[derive(Clone, Copy, Debug)]
 pub struct Exit {
     pub code: u8,
     pub stamp: u64,
     pub peak_rss_bytes: Option<u64>,
-    /// A fork child takes its own last sample: it may have copied most just before it ends.
+    /// A fork child takes its own last sample, because it may copy the most pages just before it
+    /// ends.
     pub sample: Option<Sample>,
-    /// It has children, and one of them may not have joined yet.
+    /// Whether the program still has children, which may not have joined the run yet.
     pub leaves_children: bool,
 }
 
-/// Places in the header.
+/// The constants from here to `LOST` are word offsets in the header.
 const EXIT: usize = 0;
 const EXIT_STAMP: usize = 1;
 const PEAK_RSS: usize = 2;
@@ -56,9 +57,10 @@ const TABLE_BYTES: usize = 4;
 /// How many calls to the CUDA driver are under way, and the stamp at which the latest ended.
 const DRIVER_CALLS: usize = 5;
 const DRIVER_CALL_ENDED: usize = 6;
-/// Five figures.
+/// The five words of the sample that a fork child takes at its exit.
 const EXIT_SAMPLE: usize = 8;
-/// The nanoseconds that a scan may take, doubled, plus one for a far one. 0 if none is wanted.
+/// A scan's time limit in nanoseconds, shifted left by one. The low bit is set for a far scan. The
+/// word is 0 if no scan is requested.
 const SCAN_REQUEST: usize = 16;
 /// A count for the events of no pool, then one for each kind of pool.
 const LOST: usize = 24;
@@ -162,7 +164,8 @@ impl RingFile {
         Overhead { table_bytes, ring_bytes: self.ring().touched_bytes() }
     }
 
-    /// From now until [`Self::end_driver_call`], the driver's books may differ from our events.
+    /// From now until [`Self::end_driver_call`], the driver's accounting may differ from our
+    /// events.
     pub fn begin_driver_call(&self) {
         self.header(DRIVER_CALLS).fetch_add(1, Release);
     }
@@ -179,7 +182,7 @@ impl RingFile {
             .then(|| self.header(DRIVER_CALL_ENDED).load(Relaxed))
     }
 
-    /// Asks the job to look for holders at its next safe point.
+    /// Asks the job to scan for holders at its next safe point.
     pub fn request_scan(&self, (scope, limit_ns): (ScanScope, u64)) {
         self.header(SCAN_REQUEST)
             .store(limit_ns << 1 | u64::from(scope == ScanScope::Far), Relaxed);

@@ -2,7 +2,7 @@
 
 use std::io::{self, Read, Write};
 
-/// No frame is longer, packed or unpacked. A damaged length thus costs little memory.
+/// The longest frame, compressed or not. The limit keeps a damaged length from costing much memory.
 pub const MAX_FRAME_BYTES: usize = 64 << 20;
 
 /// Appends a frame and returns its length in the file.

@@ -1,4 +1,4 @@
-//! Reads the records of a trace, as far as they are whole.
+//! Reads the records of a trace, up to the first frame that is cut short or damaged.
 
 use std::io::{self, Read};
 
@@ -50,7 +50,7 @@ impl From<io::Error> for OpenError {
 
 /// Recognises the files of other memory profilers by their first bytes.
 fn name_foreign_file(start: &[u8]) -> OpenError {
-    // memray packs its files with LZ4, which leaves their first word as it is.
+    // memray compresses its files with LZ4, which leaves the leading word "memray" readable.
     if start.windows(6).any(|word| word == b"memray") {
         OpenError::Memray
     } else if let [0x80, 2..=5, ..] = start {

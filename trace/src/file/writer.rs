@@ -6,7 +6,8 @@ use super::{MAGIC, VERSION, frames};
 use crate::record::Record;
 use crate::wire;
 
-/// A frame is closed once it holds this much: enough to compress, little to lose.
+/// A frame is closed at this size, which is large enough to compress well and small enough that a
+/// cut loses little.
 const FRAME_BYTES: usize = 32 << 10;
 
 pub struct Writer<W> {
@@ -23,7 +24,7 @@ impl<W: Write> Writer<W> {
         Self { frames: preamble, ..Self::resume(output, 0) }
     }
 
-    /// Goes on with a trace of `length` bytes, at whose end `output` stands.
+    /// Continues a trace of `length` bytes. `output` must be positioned at its end.
     pub fn resume(output: W, length: u64) -> Self {
         Self { output, length, records: Vec::new(), frames: Vec::new() }
     }
@@ -42,7 +43,7 @@ impl<W: Write> Writer<W> {
         self.append_frames(&frames)
     }
 
-    /// The frames that hold `records`, which can follow any whole frame.
+    /// Encodes `records` as frames, which can be appended after any whole frame.
     pub fn pack(&mut self, records: &[Record]) -> io::Result<Vec<u8>> {
         for record in records {
             let start = self.records.len();
@@ -50,7 +51,8 @@ impl<W: Write> Writer<W> {
             wire::write_record(record, &mut self.records);
             let length = (self.records.len() - start - 4) as u32;
             self.records[start..][..4].copy_from_slice(&length.to_le_bytes());
-            // Even the shortest stump of a trace should say what was run.
+            // A program's record closes the frame, so that even a trace cut early says what was
+            // run.
             if self.records.len() >= FRAME_BYTES || matches!(record, Record::Program(_)) {
                 self.close_frame()?;
             }

@@ -1,9 +1,9 @@
 //! The live blocks of a program, by address.
 //!
-//! Most blocks die within a few events, so there are three ages. A new block goes into a
-//! direct-mapped slot, where finding it takes one comparison. If another block needs the slot, it
-//! moves to a small table of the young. Only what survives until a checkpoint reaches the large
-//! table, and only that is reported as a change.
+//! Most blocks die within a few events, so the table has three generations. A new block goes into a
+//! direct-mapped slot, where finding it takes one comparison. If another block needs the slot, the
+//! first moves to the small `young` table. Only a block that survives until a checkpoint reaches
+//! the large `old` table, and only such a block is reported as a change.
 
 use std::collections::BTreeMap;
 
@@ -32,7 +32,7 @@ pub enum BlockChange {
 pub struct Numbered {
     pub(super) number: u64,
     pub(super) size: u64,
-    /// Only a new section needs it, and a copy of the blocks begins none.
+    /// Only a keyframe needs this, and a fold that resumes from the journal never writes one.
     #[serde(skip)]
     pub(super) descriptor: u32,
 }
@@ -45,7 +45,7 @@ struct Table {
     newest: Vec<Option<(u64, Block)>>,
     young: Map<u64, Block>,
     old: Map<u64, Block>,
-    /// Used in place of the others where blocks can be cut.
+    /// Replaces the three generations in pools whose blocks can be partly released.
     ranges: BTreeMap<u64, Block>,
 }
 
@@ -54,12 +54,12 @@ fn slot_of(address: u64) -> usize {
     (address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - SLOT_BITS)) as usize
 }
 
-/// A table per kind of pool: a tensor has the address of the heap block that it lies in, while
-/// the devices of a process share one address space.
+/// There is one table per kind of pool. A tensor can have the same address as the heap block that
+/// it lies in, so kinds cannot share a table. Devices can, since they share one address space.
 #[derive(Default)]
 pub struct Blocks {
     tables: [Table; PoolKind::ALL.len()],
-    /// By a tensor's kind and address.
+    /// The tensor log's number for each live tensor, by kind of pool and address.
     pub(super) numbers: Map<(PoolKind, u64), Numbered>,
     changes: Vec<BlockChange>,
 }
@@ -71,8 +71,8 @@ impl Blocks {
         matches!(kind, PoolKind::Mmap | PoolKind::CudaReserved | PoolKind::Pinned)
     }
 
-    /// Returns a block whose address has been taken again. That comes to light here or later, at
-    /// the next checkpoint at the latest.
+    /// Returns a stale block whose address was reused without a release, if this call finds one.
+    /// Any others are found by the next checkpoint at the latest.
     #[inline(always)]
     pub fn insert(&mut self, address: u64, block: Block) -> Option<(u64, Block)> {
         let table = &mut self.tables[block.pool.kind as usize];
@@ -158,7 +158,7 @@ impl Blocks {
                 }
                 stale.extend(table.old.insert(address, block).map(|stale| (address, stale)));
             }
-            // After a burst, get back into the cache.
+            // Shrink the table after a burst, so that it fits in the CPU cache again.
             if table.young.capacity() > 16 * survivors.max(2048) {
                 table.young.shrink_to(4 * survivors);
             }
@@ -192,7 +192,7 @@ impl Blocks {
         self.iter().map(|(address, block)| BlockChange::Born(address, block)).chain(numbers)
     }
 
-    /// In the order of the kinds of pool.
+    /// All live blocks, in the order of `PoolKind::ALL`.
     pub fn iter(&self) -> impl Iterator<Item = (u64, Block)> + '_ {
         PoolKind::ALL.into_iter().flat_map(|kind| self.of_kind(kind))
     }

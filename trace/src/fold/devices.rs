@@ -1,8 +1,9 @@
-//! The books of each device: how its tensors lie in torch's segments.
+//! The accounting of each device: how its tensors lie in torch's segments.
 //!
-//! Each segment counts the tensors that touch it. That tells cached memory, which `empty_cache`
-//! could give back, from fragmented memory, which it could not. The segments of private pools are
-//! counted apart, because torch keeps even their empty ones for as long as the pool is in use.
+//! Each segment counts the tensors that overlap it. That distinguishes cached memory, which
+//! `empty_cache` could give back, from fragmented memory, which it could not. The segments of
+//! private pools are counted apart, because torch keeps even their empty ones for as long as the
+//! pool is in use.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -32,7 +33,7 @@ struct Device {
 
 struct LiveSegment {
     size: u64,
-    /// How many tensors touch it.
+    /// How many tensors overlap the segment.
     tensors: u64,
     is_private: bool,
 }
@@ -99,7 +100,7 @@ impl Devices {
         self.devices.entry(device).or_default().peak = peak;
     }
 
-    /// Counts a block of a device in or out. `owner` matters for reserved memory only.
+    /// Adds a block to its device's usage, or removes it. `owner` matters for reserved memory only.
     pub fn count(&mut self, address: u64, block: Block, owner: Owner, added: bool, now_ns: u64) {
         let Some(device) = block.pool.device else { return };
         let device = self.devices.entry(device).or_default();
@@ -123,7 +124,7 @@ impl Devices {
             .map_or((0, 0), |device| (device.now.reserved_bytes, device.reserved_changed_ns))
     }
 
-    /// The books that have changed since the last call.
+    /// A usage record for each device that has changed since the last call.
     pub fn changes(&mut self) -> impl Iterator<Item = GpuRecord> {
         self.devices.iter_mut().filter_map(|(number, device)| {
             std::mem::take(&mut device.changed).then_some(GpuRecord::DeviceUsage {
@@ -178,7 +179,7 @@ impl Devices {
     }
 }
 
-/// The segment that has `tensors`, and its largest gap.
+/// Returns the layout of the segment that holds `tensors`, and the size of its largest gap.
 fn lay_out(start: u64, size: u64, tensors: &[(u64, Block)]) -> (Segment, u64) {
     let (mut pieces, mut filled_to, mut gaps) = (Vec::<Piece>::new(), 0, Vec::new());
     for (address, block) in tensors {

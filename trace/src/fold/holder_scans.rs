@@ -1,4 +1,11 @@
-//! Decides when the job should look for holders, and sums up what it finds.
+//! Decides when the job should scan for holders, and sums up what each scan finds.
+//!
+//! A scan pauses the job, so one is requested only for a context whose floor keeps rising, and
+//! again each time that floor has tripled. A near scan comes first. If it explains too little of a
+//! growing context, a far scan follows.
+//!
+//! All scans share one time budget. Each may use half of what is left, and the next is not
+//! requested until the job has run for twice as long as the scan took.
 
 use super::Block;
 use crate::Map;
@@ -7,30 +14,32 @@ use crate::holder::{Found, HolderScan, Holding, ScanScope};
 use crate::pool::{Amount, Pool, PoolKind};
 use crate::record::{ContextChange, PoolChange};
 
-/// A context is growing once its floor has had so many new highs, and holds so much.
+/// A context counts as growing once its floor has reached this many new highs, and holds at least
+/// `MIN_BYTES` or `MIN_TENSORS`.
 const MIN_RISES: u32 = 4;
 const MIN_BYTES: u64 = 64 << 10;
 const MIN_TENSORS: u64 = 16;
 
-/// It is looked at again when it has grown by this factor.
-const FACTOR: u64 = 3;
+/// A context is scanned again when its floor has grown by this factor.
+const RESCAN_FACTOR: u64 = 3;
 
-/// What is held from C is never found, so only so many far looks are spent on one context.
+/// A scan never finds blocks that only C code holds, so each context gets few far scans.
 const MAX_FAR_SCANS: u8 = 3;
 
-/// Looks may take this long in all, or a hundredth of the program's age if that is more.
+/// Scans may take this long in all, or a hundredth of the program's age if that is more.
 const ALLOWANCE_NS: u64 = 2_000_000_000;
-const MIN_NS: u64 = 20_000_000;
+/// No scan is requested with a shorter time limit than this.
+const MIN_SCAN_NS: u64 = 20_000_000;
 
 #[derive(Default)]
 pub struct HolderScans {
     trends: Map<(Pool, ContextId), Trend>,
-    /// The growing contexts that the next look is for, and how far it must reach.
+    /// The growing contexts that the next scan should explain.
     unexplained: Vec<(Pool, ContextId)>,
-    request_scan: Option<ScanScope>,
+    scan_request: Option<ScanScope>,
     spent_ns: u64,
     rest_until_ns: u64,
-    /// The look in progress: by address, the first path to it, its block and the bytes in use.
+    /// What the current scan has found, by address: the first path, the block and the bytes in use.
     finds: Map<u64, (ContextId, Block, u64)>,
 }
 
@@ -39,12 +48,13 @@ struct Trend {
     live: Amount,
     floor_bytes: u64,
     rises: u32,
-    looked_at_bytes: u64,
+    scanned_at_bytes: u64,
     far_scans: u8,
 }
 
 impl HolderScans {
-    /// Call it with each interval's changes. Python can hold only what was made under its frames.
+    /// Updates the trends with one interval's changes. Only contexts that pass `is_pythons` are
+    /// watched, because Python objects can hold only what was allocated under a Python frame.
     pub fn watch(&mut self, change: &PoolChange, is_pythons: impl Fn(ContextId) -> bool) {
         let pool = change.pool;
         if !pool.kind.holds_tensors() && !matches!(pool.kind, PoolKind::Heap | PoolKind::Python) {
@@ -60,22 +70,25 @@ impl HolderScans {
                 continue;
             }
             (trend.floor_bytes, trend.rises) = (floor.bytes, trend.rises + 1);
-            let is_much = floor.bytes >= MIN_BYTES
+            let is_large = floor.bytes >= MIN_BYTES
                 || pool.kind.holds_tensors() && floor.blocks >= MIN_TENSORS;
-            if trend.rises >= MIN_RISES && is_much && floor.bytes / FACTOR >= trend.looked_at_bytes
+            if trend.rises >= MIN_RISES
+                && is_large
+                && floor.bytes / RESCAN_FACTOR >= trend.scanned_at_bytes
             {
-                trend.looked_at_bytes = floor.bytes;
+                trend.scanned_at_bytes = floor.bytes;
                 self.unexplained.push((pool, context));
-                self.request_scan = self.request_scan.max(Some(ScanScope::Near));
+                self.scan_request = self.scan_request.max(Some(ScanScope::Near));
             }
         }
     }
 
-    /// How far the job should look now, if at all, and for how many nanoseconds at the most.
+    /// The scope and the time limit in nanoseconds of the scan that is due, if one is.
     pub fn take_scan_request(&mut self, now_ns: u64, age_ns: u64) -> Option<(ScanScope, u64)> {
         let limit_ns = ALLOWANCE_NS.max(age_ns / 100).saturating_sub(self.spent_ns) / 2;
         Some((
-            self.request_scan.take_if(|_| now_ns >= self.rest_until_ns && limit_ns >= MIN_NS)?,
+            self.scan_request
+                .take_if(|_| now_ns >= self.rest_until_ns && limit_ns >= MIN_SCAN_NS)?,
             limit_ns,
         ))
     }
@@ -92,7 +105,8 @@ impl HolderScans {
         finds.sort_unstable_by_key(|(path, block, _)| (block.pool, block.context, *path));
         let mut rows = Vec::<Found>::new();
         for (path, Block { pool, context, size }, used_bytes) in finds {
-            // What has no trend is an import's.
+            // `watch` keeps no trend for the blocks of imports and other contexts that fail
+            // `is_pythons`, so they are left out of the result.
             let Some(Trend { live, .. }) = self.trends.get(&(pool, context)) else { continue };
             if rows.last().is_none_or(|row| (row.pool, row.context) != (pool, context)) {
                 rows.push(Found { pool, context, live: *live, paths: Vec::new() });
@@ -107,7 +121,7 @@ impl HolderScans {
             }
         }
 
-        self.request_scan = None;
+        self.scan_request = None;
         for key in std::mem::take(&mut self.unexplained) {
             let row =
                 rows.binary_search_by_key(&key, |row| (row.pool, row.context)).map(|at| &rows[at]);
@@ -120,7 +134,7 @@ impl HolderScans {
                 && trend.far_scans < MAX_FAR_SCANS
             {
                 trend.far_scans += 1;
-                self.request_scan = Some(ScanScope::Far);
+                self.scan_request = Some(ScanScope::Far);
             }
         }
         HolderScan { at_ns, took_ns, rows }

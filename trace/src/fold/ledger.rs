@@ -1,8 +1,8 @@
 //! One pool's counters, by context.
 //!
-//! The contents of the peak cost O(1) an event. A new peak only raises the pool's peak number.
-//! A context that is touched under a number it has not seen first saves what it holds: nothing
-//! changed it since that peak, so that is what it held then.
+//! Tracking the contents of the peak costs O(1) per event. A new peak only increments the pool's
+//! peak number. When a context is about to change under a number that it has not seen, it first
+//! saves what it holds. It has not changed since that peak, so that is what it held then.
 
 use crate::context::ContextId;
 use crate::pool::{Amount, Pool};
@@ -18,7 +18,7 @@ pub struct Ledger {
     climb_bytes: u64,
     /// By context: what it held when the interval began, and its place in `touched`.
     accounts: Vec<Account>,
-    /// The contexts that had events in the open interval, close together for the cache's sake.
+    /// The contexts that had events in the open interval, stored together for cache locality.
     touched: Vec<Touched>,
     allocated: Amount,
     missed_releases: u64,
@@ -102,8 +102,9 @@ impl Ledger {
         self.missed_releases += 1;
     }
 
-    /// Whether the open interval has raised the peak by a large part. Closing it then gives the
-    /// history detail wherever memory climbs, however fast, for a few intervals per doubling.
+    /// Whether the open interval has raised the peak by more than a 32nd, and by more than 1 MiB.
+    /// The fold then closes it, so that the history has detail wherever memory climbs, however
+    /// fast.
     #[inline(always)]
     pub fn is_climbing(&self) -> bool {
         self.peak_bytes > self.climb_bytes

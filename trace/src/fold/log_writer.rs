@@ -1,4 +1,11 @@
-//! Writes the tensor log of a program's tensors.
+//! Writes a program's tensor log.
+//!
+//! Each birth, death, call and tick becomes an entry, and the entries of one interval make a chunk.
+//! A tensor's descriptor is stored once per section, and entries refer to it by number.
+//!
+//! When a section is full, the next begins with a keyframe that lists the live tensors and numbers
+//! their descriptors afresh. No entry refers to a descriptor or repeats an entry of an earlier
+//! section, so each section can be read alone, and thinning can drop any but the last.
 
 use super::Blocks;
 use super::blocks::Numbered;
@@ -11,20 +18,21 @@ use crate::steps::Tally;
 use crate::tensor_log::repeats::Packer;
 use crate::tensor_log::{Entry, Keyframe, LogChunk, TensorDescriptor};
 
-/// A longer section would be slow to play.
+/// A section with more entries would be slow to replay.
 const MAX_ENTRIES: u64 = 4 << 20;
 
-/// A section's size is counted in packed entries, and a descriptor takes as much room as so many.
+/// The size at which a section is full, counted in packed entries.
 const MAX_SIZE: u64 = 256 << 10;
-const FORM_SIZE: u64 = 4;
+/// A descriptor takes about as much room as this many packed entries.
+const DESCRIPTOR_SIZE: u64 = 4;
 
-/// With more tensors alive, an opening might not fit a frame.
+/// With more tensors alive, a keyframe might not fit in a frame of the file.
 const MAX_ALIVE: usize = 4 << 20;
 
 #[derive(Default)]
 pub struct LogWriter {
     packer: Packer,
-    /// The open section's.
+    /// The descriptors of the open section.
     descriptors: Vec<TensorDescriptor>,
     descriptor_numbers: Map<TensorDescriptor, u32>,
     made: u64,
@@ -33,7 +41,8 @@ pub struct LogWriter {
     /// The open section's first position, and its size so far.
     opened_at: u64,
     size: u64,
-    /// At what size a section is full. Never, for a teller that has taken over from another.
+    /// The size at which a section is full. A resumed writer has `None`, and never starts a
+    /// section.
     full_size: Option<u64>,
     chunk: LogChunk,
 }
@@ -85,7 +94,8 @@ impl LogWriter {
         }
     }
 
-    /// A slice of a whole data set does not make the data set an input.
+    /// Records a model's input, if `bytes` is most of the tensor. A batch that is sliced from a
+    /// whole data set must not mark the data set as an input.
     pub fn input(&mut self, blocks: &Blocks, address: u64, bytes: u64) {
         let is_most = |size: u64| size.saturating_sub(bytes) <= (size / 2).max(512);
         if let Some(tensor) = blocks.tensor(address).filter(|tensor| is_most(tensor.size)) {
@@ -100,24 +110,26 @@ impl LogWriter {
     pub fn close(&mut self, end_ns: u64) -> Option<LogChunk> {
         let (entries, made) = (self.packer.take(), self.made);
         let chunk = LogChunk { end_ns, made, entries, ..std::mem::take(&mut self.chunk) };
-        let is_news = !chunk.entries.is_empty() || !chunk.weights.is_empty();
+        let has_content = !chunk.entries.is_empty() || !chunk.weights.is_empty();
         // A chunk's own fields take about as much room as a descriptor.
         self.size += chunk.entries.len() as u64
-            + FORM_SIZE * (chunk.descriptors.len() as u64 + u64::from(is_news));
-        is_news.then_some(chunk)
+            + DESCRIPTOR_SIZE * (chunk.descriptors.len() as u64 + u64::from(has_content));
+        has_content.then_some(chunk)
     }
 
-    /// Call it between chunks. It begins a new section if one is due, and waits a while for the
-    /// end of a step, when few tensors are alive and no call is open.
+    /// Begins a new section if one is due, and returns its keyframe. Call it between chunks.
+    ///
+    /// A section may grow to twice its limit while it waits for the end of a step, when few tensors
+    /// are alive and no call is open.
     pub fn turn(
         &mut self,
         blocks: &mut Blocks,
         (at_ns, ticks): (u64, &Tally),
         at_tick: bool,
     ) -> Option<Keyframe> {
-        let (alive, patience) = (blocks.numbers.len(), if at_tick { 1 } else { 2 });
+        let (alive, slack) = (blocks.numbers.len(), if at_tick { 1 } else { 2 });
         let entries = self.position - self.opened_at;
-        let is_full = self.size >= patience * self.full_size? || entries >= patience * MAX_ENTRIES;
+        let is_full = self.size >= slack * self.full_size? || entries >= slack * MAX_ENTRIES;
         (is_full && entries >= 16 * alive as u64 && alive <= MAX_ALIVE).then_some(())?;
 
         let old_descriptors = std::mem::take(&mut self.descriptors);
@@ -141,7 +153,7 @@ impl LogWriter {
             position: self.position,
             operators: self.operators,
             made: self.made,
-            ticks: ticks.sources().map(|signal| (signal, ticks.ticks(signal))).collect(),
+            ticks: ticks.sources().map(|source| (source, ticks.ticks(source))).collect(),
         })
     }
 }

@@ -1,9 +1,9 @@
 //! The fold: turns a program's events into intervals of exact counters.
 //!
 //! A small job makes millions of events a second, and most blocks die within a millisecond. The
-//! fold keeps the live blocks by address and, per pool and context, what is live, how low that
-//! got and what it was at the pool's peak. An interval reports only the contexts where one of
-//! these is news, so a steady loop costs little however much it allocates.
+//! fold keeps the live blocks by address and, per pool and context, what is live, how low that got
+//! and what it was at the pool's peak. An interval reports only the contexts where one of these has
+//! changed, so a steady loop costs little however much it allocates.
 
 mod blocks;
 mod devices;
@@ -48,7 +48,7 @@ pub struct Fold {
     ticks: Ticks,
     holder_scans: HolderScans,
     tree: Tree,
-    /// What Python's collector has freed in the open interval.
+    /// What Python's garbage collector has freed in the open interval.
     collected: Map<(Pool, ContextId), Amount>,
     /// What each thread's latest pending release took.
     pending: Map<ThreadToken, Vec<(u64, Block)>>,
@@ -241,7 +241,7 @@ impl Fold {
             }
             Event::Note(Note::ChildEnded { pid, how }) => self.ended_children.push((pid, how)),
             Event::Note(Note::OutOfMemory(failure)) => {
-                // A reader then has what each context held at this very moment.
+                // Closing the interval records what each context held at the moment of the failure.
                 self.close(None);
                 let mut tensors: Vec<_> = self.blocks.of_kind(PoolKind::CudaTensors).collect();
                 tensors.retain(|(_, block)| block.pool.device == Some(failure.request.device));
@@ -267,8 +267,8 @@ impl Fold {
         }
     }
 
-    /// Weights that were loaded from a file may all lie within its one mapping, which is then the
-    /// whole model's.
+    /// Records that the tensor at `address` is a weight. Weights that were loaded from a file may
+    /// all lie inside one mapping, which then counts as a parameter of the whole model.
     fn weight(&mut self, address: u64, weight: Weight) {
         let within = || {
             let mut files = self.blocks.of_kind(PoolKind::MappedTensors).take(1024);
@@ -287,7 +287,8 @@ impl Fold {
         }
     }
 
-    /// A tensor's data is a block of the heap too, and counts as the tensor.
+    /// Records a block that a holder scan found. The tensor pools are searched first, because a
+    /// tensor's data can also be a heap block at the same address.
     fn held(&mut self, address: u64, path: ContextId, used_bytes: u64) {
         use PoolKind::*;
         let kinds = [CpuTensors, CudaTensors, MappedTensors, Heap, Python];
@@ -296,7 +297,7 @@ impl Fold {
         }
     }
 
-    /// How far the job should look for holders now, if at all, and for how many nanoseconds.
+    /// The scope and the time limit in nanoseconds of the holder scan that is due, if one is.
     pub fn take_scan_request(&mut self) -> Option<(ScanScope, u64)> {
         self.holder_scans.take_scan_request(self.now_ns, self.now_ns - self.started_ns)
     }
@@ -365,7 +366,8 @@ impl Fold {
     #[inline(always)]
     fn insert(&mut self, address: u64, block: Block) -> &mut Ledger {
         if Blocks::has_ranges(block.pool.kind) {
-            // A mapping replaces whatever lay there, which for a restored one is its own remains.
+            // A mapping replaces whatever lay there. A restored one replaces its own leftover
+            // pieces.
             self.cut(block.pool.kind, address, address.saturating_add(block.size));
         }
         if let Some(stale) = self.blocks.insert(address, block) {
@@ -461,8 +463,9 @@ impl Fold {
         self.records.extend(chunk.map(|chunk| Record::TensorLog(self.program, chunk)));
         if !self.script_ended {
             let now = (self.now_ns, self.ticks.tally());
-            let opening = self.log_writer.turn(&mut self.blocks, now, mark.is_some());
-            self.records.extend(opening.map(|opening| Record::LogSection(self.program, opening)));
+            let keyframe = self.log_writer.turn(&mut self.blocks, now, mark.is_some());
+            self.records
+                .extend(keyframe.map(|keyframe| Record::LogSection(self.program, keyframe)));
         }
         if !pools.is_empty() || mark.is_some() || !ticks.is_empty() {
             let interval = Interval {

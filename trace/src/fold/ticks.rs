@@ -1,22 +1,24 @@
 //! Counts the ticks of an interval, and decides which of them end it.
 //!
-//! Which step source gives a program its steps is known only at its end. So every step source ends intervals
-//! at first, and later only the best so far.
+//! A program's best step source is known only at its end. So the first few ticks of every source
+//! end an interval, and after that only ticks of the best source so far do. An optimizer's tick
+//! always ends one, and once it is the best source, no other does.
 
 use crate::Map;
 use crate::context::ContextId;
 use crate::steps::{StepSource, Tally, add_ticks};
 
+/// This many ticks of a new source each end an interval, in case it turns out to be the best.
 const TRIAL_TICKS: u64 = 16;
 
-/// After so many, a loop faster than the intervals shares them between its steps.
+/// After this many ticks, the steps of a fast loop share intervals rather than each ending one.
 const EXACT_TICKS: u64 = 2048;
 
 #[derive(Default)]
 pub struct Ticks {
     tally: Tally,
     best: Option<StepSource>,
-    /// By the context that called a frame: the one name of all the loops in it.
+    /// For each caller of a frame, the one context that names all the loops in that frame.
     loops: Map<ContextId, ContextId>,
     open: Vec<(StepSource, u64)>,
 }

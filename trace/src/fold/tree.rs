@@ -6,15 +6,16 @@ use crate::origin::{is_import_machinery, is_user_file};
 #[derive(Default)]
 pub struct Tree {
     names: Vec<Name>,
-    /// By context, less one.
+    /// The node of context `n` is at index `n - 1`, since the root has none.
     nodes: Vec<Node>,
 }
 
 #[derive(Clone, Copy, Default)]
 struct Name {
-    /// As a file's: whether a frame in it begins an import, ends one, or does neither.
+    /// For a file name: true for Python's import machinery and false for the user's code. A library
+    /// has `None`, and its frames inherit the state of their caller.
     importing: Option<bool>,
-    /// As a function's: whether scripts and threads begin with it.
+    /// For a function name: whether a script or a thread starts in this function.
     is_entry: bool,
 }
 
@@ -24,7 +25,7 @@ pub struct Node {
     pub is_backing: bool,
     pub is_private_pool: bool,
     pub in_script: bool,
-    /// A node of the backward pass is one too.
+    /// A node of the backward pass counts as an operator too.
     pub is_operator: bool,
     depth: u16,
     has_frames: bool,
@@ -32,7 +33,7 @@ pub struct Node {
 }
 
 impl Node {
-    /// Whether the job's own Python code made it, rather than an import or an allocator.
+    /// Whether this context's blocks come from Python code, and not from an import or an allocator.
     pub fn is_pythons(self) -> bool {
         self.has_frames && !self.is_importing && !self.is_backing
     }
@@ -77,7 +78,7 @@ impl Tree {
         self.nodes.get((context.0 as usize).wrapping_sub(1)).copied().unwrap_or_default()
     }
 
-    /// The root in place of a context that was never defined.
+    /// Returns `context`, or the root if `context` was never defined.
     pub fn known(&self, context: ContextId) -> ContextId {
         if context.0 as usize <= self.nodes.len() { context } else { ContextId::ROOT }
     }

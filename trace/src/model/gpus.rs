@@ -7,7 +7,7 @@ use crate::gpu::{DeviceUsage, Identity, OutOfMemory, Reading};
 use crate::pool::Amount;
 use crate::steps::Tally;
 
-/// Enough that the latest is still there after the last few were withdrawn.
+/// Several post-mortems are kept, so that one remains even if the last few are withdrawn.
 pub const MAX_POST_MORTEMS: usize = 8;
 const MAX_READINGS: usize = 4096;
 
@@ -15,25 +15,25 @@ const MAX_READINGS: usize = 4096;
 pub struct Gpu {
     pub identity: Option<Identity>,
     pub peak: DeviceUsage,
-    /// When the script ended, or else at the last event.
+    /// The usage when the script ended, or else at the last event.
     pub end: DeviceUsage,
     pub readings: Vec<Reading>,
-    /// Some tensors have lain in memory that was taken in a way that the shim does not see.
+    /// Whether any tensor lay in memory whose allocation the shim did not see.
     pub has_unseen_segments: bool,
-    /// The latest few, oldest first, and how many there were in all.
+    /// The latest few out-of-memory errors, oldest first. `failures` counts all of them.
     pub post_mortems: VecDeque<PostMortem>,
     pub failures: u64,
-    /// By the context that asked: how often, and the largest size.
+    /// For each context whose request was retried: the number of retries and the largest size.
     pub retries: BTreeMap<ContextId, (u64, u64)>,
 }
 
 pub struct PostMortem {
     pub record: OutOfMemory,
-    /// Until then.
+    /// The ticks before the failure.
     pub ticks: Tally,
     /// The device's tensors by context, or all that was reserved if it never had a tensor.
     pub alive: Vec<(ContextId, Amount)>,
-    /// The allocations on the device until then.
+    /// The number of allocations on the device before the failure.
     pub allocations: u64,
 }
 
@@ -51,8 +51,8 @@ impl Gpu {
         (*count, *largest) = (*count + 1, size.max(*largest));
     }
 
-    /// Takes back the latest error of `context`. A retry can come from another line than the
-    /// refusal did, and then it takes back the latest of all.
+    /// Withdraws the latest error of `context`. A retry can come from a different line than the
+    /// refused request, so if `context` has no error, the latest error of any context is withdrawn.
     pub(super) fn withdraw(&mut self, context: ContextId) {
         let is_own = |error: &PostMortem| error.record.failure.request.context == context;
         let place = self.post_mortems.iter().rposition(is_own);
@@ -62,7 +62,8 @@ impl Gpu {
         }
     }
 
-    /// Thins the older readings, but keeps the one after the peak.
+    /// Adds a reading. A full list first loses every other reading, but keeps the first one after
+    /// the peak.
     pub(super) fn add_reading(&mut self, reading: Reading) {
         if self.readings.len() >= MAX_READINGS {
             let after_peak =

@@ -1,8 +1,8 @@
 //! A program's memory over time, in a bounded number of points.
 //!
-//! When there are too many, neighbours are merged. A merged point keeps the lowest and highest
-//! values of its parts, so thinning hides neither a spike nor a floor. A point in which a step
-//! ends also ends with a step, so that rates per step stay exact.
+//! When there are too many points, neighbours are merged. A merged point keeps the lowest and
+//! highest values of its parts, so thinning hides neither a spike nor a floor. A point that ends at
+//! a step boundary absorbs only a point that does so too, so that rates per step stay exact.
 
 use crate::context::ContextId;
 use crate::pool::{Amount, Pool};
@@ -23,9 +23,9 @@ pub struct Point {
     pub start_ns: u64,
     pub end_ns: u64,
     ticks: Vec<(StepSource, u64)>,
-    /// The event that it ends with.
+    /// The event that ended the point's last interval.
     pub mark: Option<IntervalEnd>,
-    /// Whether it comes after the end of the script.
+    /// Whether the point comes after the end of the script.
     pub teardown: bool,
     /// The pools that had events.
     pub pools: Vec<PoolPoint>,
@@ -43,7 +43,7 @@ pub struct PoolPoint {
     pub levels: Vec<Level>,
 }
 
-/// What a context held at the start of a point, at the least, and at the end.
+/// What a context held at the start of a point, at its lowest, and at the end.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Level {
     pub context: ContextId,
@@ -68,7 +68,7 @@ impl History {
         &self.points
     }
 
-    /// `source` is what gives the steps, as far as is known by now.
+    /// `source` is the program's best step source so far.
     pub(super) fn push(&mut self, point: Point, weight: u64, source: Option<StepSource>) {
         self.add(Point { weight, ..point }, source);
         while self.points.len() > MAX_POINTS && self.doublings < 62 {
@@ -135,7 +135,8 @@ impl PoolPoint {
         self.high_bytes = self.high_bytes.max(later.high_bytes);
         self.live = later.live;
         self.levels.extend(later.levels);
-        // Stable, so the earlier level of a context stays in front; and linear on two sorted runs.
+        // The sort is stable, so a context's earlier level stays in front. It takes linear time on
+        // two sorted runs.
         self.levels.sort_by_key(|level| level.context);
         self.levels.dedup_by(|later, earlier| {
             let same = later.context == earlier.context;

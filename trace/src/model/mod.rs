@@ -1,4 +1,4 @@
-//! A trace in memory: the sum of its records, ready for questions.
+//! A trace in memory: the result of applying all its records, in a form that reports can query.
 
 mod gpus;
 mod history;
@@ -14,6 +14,6 @@ pub use program::Program;
 pub use tensor_log::{LogSection, Module, TensorLog};
 pub use trace::{State, Trace};
 
-/// A record that contradicts those before it, or passes a limit.
+/// The error for a record that contradicts those before it, or exceeds a limit.
 #[derive(Debug)]
 pub struct Inconsistent;

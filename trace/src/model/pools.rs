@@ -15,7 +15,8 @@ pub struct PoolState {
     pub peak_ns: u64,
     /// The ticks before the peak's interval, and the step sources that ticked within it.
     peak_ticks: (Tally, Vec<StepSource>),
-    /// As in the fold, a context saves its share of a peak when it is next changed.
+    /// Counts the peaks. As in the fold's `Ledger`, a context saves what it held at the latest peak
+    /// only when it next changes.
     peak_number: u64,
     accounts: Map<ContextId, Account>,
     at_script_end: Vec<(ContextId, Amount)>,
@@ -64,7 +65,8 @@ impl PoolState {
         self.peak_ticks = (before.clone(), within.map(|(source, _)| *source).collect());
     }
 
-    /// `None` if the peak's interval has several steps.
+    /// How often `source` ticked before the peak. Returns `None` if it also ticked inside the
+    /// peak's interval, where the order is unknown.
     pub fn ticks_before_peak(&self, source: StepSource) -> Option<u64> {
         let (before, within) = &self.peak_ticks;
         (!within.contains(&source)).then(|| before.ticks(source))

@@ -20,32 +20,34 @@ pub struct Program {
     pub identity: record::Program,
     pub pools: BTreeMap<Pool, PoolState>,
     pub history: History,
-    /// By the program's own numbers for its devices.
+    /// The GPUs, by the device numbers that the program uses.
     pub gpus: BTreeMap<u8, Gpu>,
     pub tensor_log: TensorLog,
-    /// By the context that is the module's `ModulePath`.
+    /// The modules, each under the context whose label is its `ModulePath`.
     pub modules: BTreeMap<ContextId, Module>,
-    /// Up to the end of the script.
+    /// The ticks up to the end of the script.
     pub ticks: Tally,
     pub holder_scans: Vec<HolderScan>,
     pub collected: Vec<Collected>,
     pub samples: Vec<Sample>,
-    /// Each with its time.
+    /// The samples of glibc's heap statistics, each with its time.
     pub heaps: Vec<(u64, Heap)>,
-    /// The latest.
+    /// The latest estimate of what this fork child has copied of its parent's memory.
     pub copied: Option<Copied>,
     pub last_event_ns: u64,
     pub script_end_ns: Option<u64>,
     pub ending: Option<Ending>,
-    /// It did not pass the shim's exit hook, so `ending` is what its parent or the kernel said.
+    /// Whether the program missed the shim's exit hook, so that its status in `ending` comes from
+    /// its parent or the kernel.
     pub ended_unseen: bool,
-    /// Each with the time from which the program was in it.
+    /// The cgroups that the program has been in, each with the time at which it was first seen
+    /// there.
     pub(super) cgroups: Vec<(u64, CgroupId)>,
     pub lost: Vec<(Option<PoolKind>, u64)>,
     pub blind_spots: BTreeSet<BlindSpot>,
     /// Whether each of the shim's checks of torch passed. One that never ran is missing.
     pub torch_checks: BTreeMap<TorchCheck, bool>,
-    /// Only its totals are known.
+    /// Whether thinning has dropped the program's stacks and kept only its totals.
     pub is_reduced: bool,
     pub(super) names: Vec<Vec<u8>>,
     contexts: Vec<Context>,
@@ -90,7 +92,7 @@ impl Program {
         self.sources.get(&(file, line)).map(String::as_str)
     }
 
-    /// The cgroup that it was last seen in by `at_ns`, or else the first that it was seen in.
+    /// The last cgroup that the program was seen in up to `at_ns`, or else its first cgroup.
     pub fn cgroup_at(&self, at_ns: u64) -> CgroupId {
         let joined = self.cgroups.iter().rfind(|(since_ns, _)| *since_ns <= at_ns);
         joined.or(self.cgroups.first()).map(|(_, cgroup)| *cgroup).unwrap_or_default()
@@ -171,7 +173,8 @@ impl Program {
         self.gpus.entry(device).or_default()
     }
 
-    /// The pool that says most about who uses a device: its tensors, if it has had any.
+    /// The pool that best shows what uses a device: its tensors if it has had any, and otherwise
+    /// its reserved memory.
     pub fn primary_pool(&self, device: u8) -> Pool {
         let tensors = Pool::on(PoolKind::CudaTensors, device);
         if self.pools.contains_key(&tensors) {

@@ -6,32 +6,32 @@ use crate::module::{ModuleInfo, Size, Weight};
 use crate::shape::Shape;
 use crate::tensor_log::{Entry, Keyframe, LogChunk, repeats};
 
-/// A chunk is at most a ring full of events.
+/// A chunk comes from at most one full ring of events, so a longer one is damaged.
 const MAX_CHUNK_ENTRIES: u64 = 1 << 21;
 
 #[derive(Default)]
 pub struct TensorLog {
     /// How many tensors were made.
     pub made: u64,
-    /// By the tensor's number. A tensor that modules share is the first one's.
+    /// The weights, by tensor number. A tensor that several modules share belongs to the first.
     pub weights: Map<u64, Weight>,
-    /// Those before the last. The size limit may have left gaps between them.
+    /// The sections before the last. The size limit may have left gaps between them.
     closed: Vec<LogSection>,
     last: LogSection,
 }
 
 #[derive(Default)]
 pub struct LogSection {
-    /// With all the section's descriptors.
+    /// The section's keyframe, extended with the descriptors of all its chunks.
     pub keyframe: Keyframe,
-    /// Encoded, which takes a quarter of the room.
+    /// The entries in postcard's encoding, which takes a quarter of the memory.
     packed: Vec<u8>,
     /// The end of each chunk: its time, and the position in the tensor log.
     ends: Vec<(u64, u64)>,
 }
 
 impl TensorLog {
-    /// In order, and one at least.
+    /// The sections in order. There is always at least one.
     pub fn sections(&self) -> impl DoubleEndedIterator<Item = &LogSection> + Clone {
         self.closed.iter().chain([&self.last])
     }
@@ -40,18 +40,19 @@ impl TensorLog {
         &self.last
     }
 
-    /// The entries that it had before any were dropped.
+    /// The number of entries, including those that the size limit dropped.
     pub fn length(&self) -> u64 {
         self.last.end()
     }
 
-    /// The end of the chunk that has the entry at `position`, which is a little after that entry.
+    /// The approximate time of the entry at `position`: the time at which its chunk ended.
     pub fn time_of(&self, position: u64) -> Option<u64> {
         let ends = &self.sections().rfind(|section| section.keyframe.position < position)?.ends;
         ends.get(ends.partition_point(|(_, end)| *end < position)).map(|(end_ns, _)| *end_ns)
     }
 
-    /// The last end of a chunk up to `ns`: its time, and its position. `None` in a gap.
+    /// The time and position of the last chunk boundary at or before `ns`. Returns `None` if `ns`
+    /// falls in a gap between sections.
     pub fn moment_before(&self, ns: u64) -> Option<(u64, u64)> {
         let section = self.sections().rfind(|section| section.keyframe.at_ns <= ns)?;
         let ended = &section.ends[..section.ends.partition_point(|(end_ns, _)| *end_ns <= ns)];
@@ -64,7 +65,7 @@ impl TensorLog {
 }
 
 impl LogSection {
-    /// In order, none of them a repeat.
+    /// The entries in order, with every repeat expanded.
     pub fn entries(&self) -> impl Iterator<Item = Entry> + '_ {
         let mut rest = &self.packed[..];
         repeats::unpack(std::iter::from_fn(move || {
@@ -74,7 +75,7 @@ impl LogSection {
         }))
     }
 
-    /// The position after its last entry.
+    /// The position after the section's last entry.
     pub fn end(&self) -> u64 {
         self.ends.last().map_or(self.keyframe.position, |(_, position)| *position)
     }
@@ -86,9 +87,10 @@ impl LogSection {
 
 #[derive(Clone, Copy, Default)]
 pub struct Module {
-    /// The latest.
+    /// The latest size that was recorded.
     pub size: Option<Size>,
-    /// Of its input and its output. `None` if it was never called, and within, if its calls differ.
+    /// The shapes of the module's input and output, or `None` if it was never called. A single
+    /// shape is `None` if it is unknown or differs between calls.
     pub shapes: Option<[Option<Shape>; 2]>,
 }
 

@@ -27,12 +27,12 @@ pub struct Trace {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum State {
     Finished(Finish),
-    /// The job and its recorder are still at work.
+    /// The job and its recorder are still running.
     #[default]
     Recording,
-    /// The recorder is dead. What the rings held has been added, but is not in the file.
+    /// The recorder is dead. The events left in the rings were read too, but are not in the file.
     Unsealed,
-    /// The file stops early, and there are no rings to go on with.
+    /// The file stops early, and there are no rings to read the rest from.
     Cut {
         at_byte: u64,
     },
@@ -42,12 +42,12 @@ pub enum State {
 }
 
 impl Trace {
-    /// Reads all that is whole. Only a file that is no trace at all is an error.
+    /// Reads every intact frame. A cut or damaged trace is not an error, and only sets `state`.
     pub fn read(input: impl Read) -> Result<Self, OpenError> {
         Self::read_with(input, &|_| {})
     }
 
-    /// `progress` is told how many bytes have been read.
+    /// Like [`Self::read`], and calls `progress` with the number of bytes read so far.
     pub fn read_with(input: impl Read, progress: &dyn Fn(u64)) -> Result<Self, OpenError> {
         let mut reader = Reader::new(input)?;
         let mut trace = Self::default();

@@ -63,7 +63,8 @@ impl Clock {
         self.source.read().saturating_sub(self.origin_ticks)
     }
 
-    /// `None` if it would take a call. Unless `in_order`, it may be read ahead of earlier loads.
+    /// Reads the stamp from the processor's counter, or returns `None` if the clock needs a
+    /// function call. Unless `in_order` is set, the counter may be read ahead of earlier loads.
     #[inline(always)]
     pub fn quick_stamp(&self, in_order: bool) -> Option<u64> {
         (self.source == Source::Tsc).then(|| {
@@ -92,14 +93,15 @@ impl Clock {
     }
 }
 
-/// Both clocks at one moment. The tightest of three tries, since one may be interrupted.
+/// Reads both clocks at one moment. It keeps the fastest of three tries, since one may be
+/// interrupted.
 fn read_both(source: Source) -> (u64, u64) {
     let tries = [(); 3].map(|()| (source.read(), monotonic_ns(), source.read()));
     let tightest = tries.into_iter().min_by_key(|(before, _, after)| after.wrapping_sub(*before));
     tightest.map_or((0, 0), |(ticks, ns, _)| (ticks, ns))
 }
 
-/// Nanoseconds per tick, with 32 bits behind the point.
+/// Nanoseconds per tick, as a fixed-point number with 32 fractional bits.
 #[derive(Clone, Copy, Debug)]
 pub struct Rate(pub u64);
 

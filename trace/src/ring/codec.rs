@@ -1,7 +1,8 @@
-//! Events as words. The first word is the stamp above a one-byte tag.
+//! Encodes events as 64-bit words. The first word holds the stamp above a one-byte tag.
 //!
-//! The two events of the heap are nine in ten, so they have short forms of their own. One that
-//! follows its thread's last event at once has a shorter one still, with its address for a stamp.
+//! Heap allocations and releases make up nine events in ten, so they have short encodings. One that
+//! directly follows its thread's previous event is shorter still: it has no stamp, and its address
+//! takes the stamp's place.
 
 use crate::context::{ContextId, MAX_NAME_BYTES};
 use crate::event::{Event, ThreadToken};
@@ -35,16 +36,16 @@ const NEXT_RELEASE: u8 = 22;
 
 const MAX_NOTE_BYTES: usize = 256;
 
-/// In place of a tensor's rank.
+/// Written in place of the rank of a tensor whose shape is unknown.
 const NO_SHAPE: u32 = u32::MAX;
 
-/// `None` if the event belongs right behind the one before it in its chunk.
+/// Returns `None` for an event without a stamp, which directly follows the one before it.
 #[inline]
 pub fn stamp_of(first_word: u64) -> Option<u64> {
     ((first_word as u8) < NEXT_ALLOCATE).then_some(first_word >> 8)
 }
 
-/// As [`encode`], without a stamp. `None` if the event has no such form.
+/// As [`encode`], without a stamp. `None` if the event needs a stamp.
 #[inline(always)]
 pub fn encode_next<R>(event: Event<'_>, put: impl FnOnce(&[u64]) -> R) -> Option<R> {
     match event {
@@ -115,14 +116,14 @@ pub fn encode<R>(stamp: u64, event: Event<'_>, put: impl FnOnce(&[u64]) -> R) ->
         Event::Tensor { pool, address, size, context, shape } => {
             let mut words = [0; 5 + MAX_RANK];
             let sizes = shape.as_ref().map_or(&[][..], Shape::sizes);
-            let form = shape
+            let dtype_and_rank = shape
                 .map_or(pair(0, NO_SHAPE), |shape| pair(shape.dtype.into(), sizes.len() as u32));
             words[..5].copy_from_slice(&[
                 head(TENSOR),
                 address,
                 size,
                 pack_owner(pool, context),
-                form,
+                dtype_and_rank,
             ]);
             if let Some(shape) = &shape {
                 words[5..].copy_from_slice(shape.padded_sizes());
@@ -168,7 +169,7 @@ fn put_bytes<R>(head: u64, bytes: &[u8], put: impl FnOnce(&[u64]) -> R) -> R {
 
 /// Passes the event at the start of `words` to `take` and returns its length, or `None` if they
 /// hold no event. The heap's events each get their own inlined copy of `take`, and so stay in
-/// registers: building them in memory first cost the recorder a quarter of its time.
+/// registers: building them in memory first would cost the recorder a quarter of its time.
 #[inline(always)]
 pub fn decode(words: &[u64], mut take: impl FnMut(Event<'_>)) -> Option<usize> {
     let (head, body) = words.split_first()?;
@@ -226,10 +227,10 @@ fn decode_rare(tag: u8, body: &[u64]) -> Option<(Event<'_>, usize)> {
             };
             (event, 2 + bytes.len().div_ceil(8))
         }
-        (TENSOR, &[address, size, owner, form, ref sizes @ ..]) => {
+        (TENSOR, &[address, size, owner, dtype_and_rank, ref sizes @ ..]) => {
             let (pool, context) =
                 unpack_owner(owner).filter(|(pool, _)| pool.kind.holds_tensors())?;
-            let (shape, rank) = match halves(form) {
+            let (shape, rank) = match halves(dtype_and_rank) {
                 (_, NO_SHAPE) => (None, 0),
                 (dtype, rank) => {
                     (Some(Shape::new(dtype as u8, sizes.get(..rank as usize)?)?), rank)

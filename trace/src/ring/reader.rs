@@ -1,4 +1,8 @@
 //! The reading side of the ring: copy, merge, and (for the recorder alone) free.
+//!
+//! A reader copies the chunks into a snapshot, and merges their events by stamp. Its cursor counts
+//! the words taken from each generation of each chunk, so no event is taken twice. A chunk whose
+//! generation changes during the copy may have been overwritten, and is left out.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -43,7 +47,7 @@ pub struct RingSnapshot {
     runs: Vec<Run>,
 }
 
-/// The copied end of one chunk.
+/// The part of one chunk that was unread when it was copied.
 struct Run {
     chunk: usize,
     state: State,
@@ -81,8 +85,8 @@ impl RingSnapshot {
     /// up to `horizon`, and moves `cursor` past them. `horizon` must have been read from the clock
     /// before the copy was made.
     ///
-    /// Returns the number of chunks that were given up on because they held something else than
-    /// events, which takes a stray write by the job.
+    /// Returns the number of chunks that were abandoned because they held something other than
+    /// events. Only a stray write by the job can cause that.
     #[inline]
     pub fn merge(
         &mut self,
@@ -97,7 +101,8 @@ impl RingSnapshot {
             run.left.start = run.left.end - unread.min(run.left.len());
             unread > 0
         });
-        // One with no stamp follows an event that an earlier merge has taken.
+        // A leading event without a stamp follows one that an earlier merge took, so it sorts
+        // first.
         let next_stamp =
             |run: &Run| Some(codec::stamp_of(*words[run.left.clone()].first()?).unwrap_or(0));
         let mut heads: BinaryHeap<_> = (self.runs.iter().enumerate())
@@ -107,7 +112,7 @@ impl RingSnapshot {
         let mut garbled = 0;
         while let Some(Reverse((mut stamp, index))) = heads.pop().filter(|head| head.0.0 <= horizon)
         {
-            // Stay in this run until another has an earlier event: mostly that is to its end.
+            // Stay in this run until another has an earlier event. Usually the run ends first.
             let until = heads.peek().map_or(horizon, |head| head.0.0.min(horizon));
             let run = &mut self.runs[index];
             let mut left = &words[run.left.clone()];

@@ -43,8 +43,9 @@ impl<'a, W: Word> Lane<'a, W> {
         )
     }
 
-    /// As [`Self::write`], for an event that no other thread's can come between and the lane's last.
-    /// It is also false for an event that needs a stamp.
+    /// As [`Self::write`], without a stamp. The caller must know that no other thread's event can
+    /// come between this event and the lane's last. It also returns false if the event needs a
+    /// stamp.
     #[inline(always)]
     pub fn write_next(&mut self, event: Event<'_>) -> bool {
         codec::encode_next(
@@ -65,7 +66,7 @@ impl<'a, W: Word> Lane<'a, W> {
             slot.store(*word, Relaxed);
         }
         self.room = rest;
-        // The job never reads these lines again, and they should not push its own out of the cache.
+        // The job never reads these cache lines again, so they should not evict the job's own data.
         arch::prefetch_once(rest.as_ptr().cast::<u8>().wrapping_add(192));
         self.published += words.len() as u64;
         // Pairs with the reader's first load of the state.

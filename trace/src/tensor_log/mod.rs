@@ -1,11 +1,12 @@
 //! The tensor log: every tensor's birth and death, among the calls and steps of the program.
 //!
-//! Intervals say what each context held. The tensor log says which tensors those were, at any moment.
-//! Tensors are numbered from 0 in order of birth, and an entry names one by how long ago that was.
-//! One step of a loop thus reads like the last, and `repeats` stores it in a few bytes.
+//! Intervals say what each context held. The tensor log says which tensors those were, at any
+//! moment. Tensors are numbered from 0 in order of birth, and an entry names one by how many births
+//! ago it was made. One step of a loop thus reads like the last, and `repeats` stores it in a few
+//! bytes.
 //!
-//! A long tensor log comes in *sections*. Each can be read alone, so a reader can skip those that it does
-//! not need, and the size limit can drop them.
+//! A long tensor log comes in *sections*. Each can be read alone, so a reader can skip those that
+//! it does not need, and the size limit can drop them.
 
 pub mod repeats;
 
@@ -28,7 +29,7 @@ pub struct TensorDescriptor {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Entry {
-    /// A tensor of this descriptor.
+    /// A tensor is born, with the descriptor of this number.
     Made(u32),
     /// `ago` is 1 for the newest tensor. `by` is the operator that was running, or the root.
     Freed {
@@ -39,7 +40,7 @@ pub enum Entry {
     Input {
         ago: u64,
     },
-    /// An operator, a module or a mark begins.
+    /// An operator, a module or a `record_function` scope begins.
     Call(ContextId),
     Return(ContextId),
     Tick(StepSource),
@@ -57,26 +58,28 @@ pub enum Entry {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct LogChunk {
     pub end_ns: u64,
-    /// How many tensors have been made by its end.
+    /// How many tensors the program has made by the end of this chunk.
     pub made: u64,
     /// The section's next descriptors.
     pub descriptors: Vec<TensorDescriptor>,
-    /// By the tensor's number.
+    /// The tensors that were found to be weights, by tensor number.
     pub weights: Vec<(u64, Weight)>,
     pub entries: Vec<Entry>,
 }
 
-/// The state of the tensor log where a section begins. The first has the default one, and no record.
+/// The state of the tensor log where a section begins. The first section has the default keyframe,
+/// which is not written.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Keyframe {
     pub at_ns: u64,
-    /// The entries before it, and of those the calls of operators, the births and the ticks.
+    /// The number of entries before the section. The next three fields count the operator calls,
+    /// the births and the ticks among them.
     pub position: u64,
     pub operators: u64,
     pub made: u64,
     pub ticks: Vec<(StepSource, u64)>,
     pub descriptors: Vec<TensorDescriptor>,
-    /// The tensors that are alive: how far each one's number is above the last, and its descriptor.
+    /// The live tensors: each one's number as a delta from the previous one's, and its descriptor.
     pub alive: Vec<(u64, u32)>,
 }
 

@@ -1,12 +1,15 @@
 //! Replaces entries that repeat earlier ones by [`Entry::Repeat`], and puts them back.
 //!
 //! The file's own compression sees 32 KiB at a time, which is less than a step of a large model.
+//! This packer works like LZ77 over entries: a hash of the last four entries finds an earlier
+//! occurrence, and the match is followed for as long as it holds. The packer and the unpacker keep
+//! the same window of entries, so unpacking gives back exactly what was pushed.
 
 use std::hash::BuildHasher;
 
 use super::Entry;
 
-/// A repeat reaches no further back.
+/// The furthest that a repeat can reach back, in entries.
 pub const WINDOW: usize = 1 << 17;
 const TABLE_BITS: u32 = 15;
 
@@ -36,7 +39,7 @@ impl Window {
 #[derive(Default)]
 pub struct Packer {
     window: Window,
-    /// A hash of the last four entries, and by such a hash, where they were seen before.
+    /// `recent` is a hash of the last four entries. `seen` maps such a hash to its latest position.
     recent: u64,
     seen: Vec<u32>,
     /// The repeat in progress.
@@ -55,7 +58,7 @@ impl Packer {
         if self.count < u16::MAX && self.window.get(self.back as usize) == Some(entry) {
             self.count += 1;
         } else {
-            // After a long repeat, one odd entry is no reason to look elsewhere.
+            // A long repeat probably goes on after one differing entry, so its distance is kept.
             if self.count < 16 && self.window.get(back as usize) == Some(entry) {
                 self.end_repeat();
                 self.back = back;
@@ -80,7 +83,7 @@ impl Packer {
     }
 }
 
-/// The entries that `packed` stands for. It stops at a repeat of what is not there.
+/// Expands the repeats in `packed`. It stops at a repeat that points outside the window.
 pub fn unpack(mut packed: impl Iterator<Item = Entry>) -> impl Iterator<Item = Entry> {
     let (mut window, mut repeat) = (Window::default(), (0, 0));
     std::iter::from_fn(move || {

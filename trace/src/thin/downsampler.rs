@@ -1,4 +1,7 @@
-//! Thins series of samples. Of each bucket of time, the first, the highest and the last stay.
+//! Thins series of samples.
+//!
+//! Time is cut into buckets, and each series keeps the first, the highest and the last sample of
+//! each bucket, in their original order. A spike thus survives any amount of thinning.
 
 use std::collections::BTreeMap;
 
@@ -25,15 +28,17 @@ enum Series {
 }
 
 struct Bucket {
-    /// Its place in time, and the kills for memory so far: each change of those stays.
+    /// The bucket's index in time, and the number of OOM kills so far. A kill thus starts a new
+    /// bucket, and the sample that shows it is kept.
     key: (u64, u64),
     highest_value: u64,
-    /// Those that have not been passed on yet.
+    /// `highest` and `last` are the samples that wait for the bucket to close.
     highest: Option<Record>,
     last: Option<Record>,
 }
 
-/// A sample's series, time and value. Of a record that replaces the last, only that counts.
+/// Returns a sample's series, time and value, or `None` for other records. A record that supersedes
+/// the previous one gets time and value 0, so that the latest of a bucket wins.
 fn classify(record: &Record) -> Option<(Series, u64, u64)> {
     Some(match record {
         Record::Machine(machine) => (Series::Machine, machine.at_ns, !machine.available_bytes),
@@ -62,7 +67,8 @@ impl Downsampler {
         Self { machine_bucket_ns, buckets: BTreeMap::new() }
     }
 
-    /// `bucket_ns` is for the record's program. What is no sample is kept at once.
+    /// `bucket_ns` is the bucket length of the record's program, if it has one. A record that is
+    /// not a sample is kept at once.
     pub fn take(&mut self, record: Record, bucket_ns: Option<u64>, kept: &mut Vec<Record>) {
         let Some((series, at_ns, value)) = classify(&record) else { return kept.push(record) };
         let kills = match &record {
@@ -86,7 +92,7 @@ impl Downsampler {
         }
     }
 
-    /// Passes on what waits of one program, or of none.
+    /// Emits the waiting samples of `program`. `None` selects those that belong to no program.
     pub fn flush(&mut self, program: Option<ProgramId>, kept: &mut Vec<Record>) {
         let all = (program, Series::Machine)..=(program, Series::Readings(u8::MAX));
         let keys: Vec<_> = self.buckets.range(all).map(|(key, _)| *key).collect();

@@ -1,4 +1,8 @@
 //! Merges a program's intervals into the longer ones that the fold could have written itself.
+//!
+//! Neighbours are joined for as long as their weight stays within the plan's limit. A merged
+//! interval keeps the totals, the lows and highs, each context's floor and the contents of the
+//! latest peak, so only resolution in time is lost.
 
 use std::collections::BTreeMap;
 
@@ -10,27 +14,27 @@ use crate::pool::{Amount, Pool};
 use crate::record::{ContextChange, Interval, IntervalEnd, PoolChange, ProgramId, Record};
 use crate::steps::StepSource;
 
-/// As in the model's history, an interval in which a step ends also ends with a step.
+/// As in the model's history, merging keeps step boundaries, so that rates per step stay exact.
 #[derive(Default)]
 pub struct Merger {
     live: Map<(Pool, ContextId), Amount>,
-    /// Whole steps, and what has come since.
+    /// `steps` holds the intervals up to the latest step boundary, and `rest` those after it.
     steps: Option<Merged>,
     rest: Option<Merged>,
 }
 
 struct Merged {
-    /// Without its pools.
+    /// The interval with an empty list of pools. They are kept in `pools` until it is closed.
     head: Interval,
     weight: u64,
     pools: BTreeMap<Pool, MergedPool>,
 }
 
 struct MergedPool {
-    /// Without its contexts.
+    /// The change with an empty list of contexts. They are kept in `levels` until it is closed.
     head: PoolChange,
     levels: Map<ContextId, Level>,
-    /// The contexts that may have changed since the peak.
+    /// What each context held at the peak, for the contexts that may have changed since.
     at_peak: Map<ContextId, Amount>,
 }
 
@@ -133,7 +137,7 @@ impl MergedPool {
     }
 }
 
-/// Puts all that a pool holds down to the root.
+/// Attributes all that a pool holds to the root context.
 fn reduce(change: PoolChange) -> PoolChange {
     let at_peak = change.contexts.iter().fold(change.live, |sum, context| {
         sum + context.at_peak.unwrap_or(context.live) - context.live

@@ -1,8 +1,8 @@
 //! Rewrites a trace with less detail, to keep it under its size limit.
 //!
-//! Totals, peaks with their contents, floors and what is alive stay exact. What goes, in order of
-//! harshness: resolution in time, the middle of the tensor log, and the stacks of programs that have
-//! ended. Every pass streams, so the memory that it takes does not grow with the file.
+//! Totals, peaks with their contents, floors and what is alive stay exact. Thinning gives up, from
+//! mildest to harshest: resolution in time, the middle of the tensor log, and the stacks of
+//! programs that have ended. Every pass streams, so its memory does not grow with the file.
 
 mod downsampler;
 mod intervals;
@@ -20,12 +20,14 @@ use crate::gpu::GpuRecord;
 use crate::record::{IntervalEnd, ProgramId, Record};
 use crate::resident::Resident;
 
-/// Each level keeps half as much as the one before.
+/// The harshest level of thinning. Each level keeps half as much as the one before.
 const HARSHEST: u32 = 6;
 
-/// Writes the gentlest thinning of `input` that leaves three fifths of the room that the harshest
-/// would leave under `limit_bytes`. Each call of `input` and `output` starts them afresh. Returns the
-/// writer, at its end.
+/// Writes a thinned copy of `input`, and returns the writer, positioned at the end of the copy.
+///
+/// The harshest level shows how much room can be freed under `limit_bytes`. The gentlest level that
+/// frees three fifths of that room is chosen. There are several passes, so each call of `input` or
+/// `output` must return a stream that starts from the beginning.
 pub fn thin<R: Read, W: Write>(
     input: impl Fn() -> io::Result<R>,
     output: impl Fn() -> io::Result<W>,
@@ -48,7 +50,7 @@ pub fn thin<R: Read, W: Write>(
     pass(input()?, stats.plan(HARSHEST, 0), output()?, u64::MAX)
 }
 
-/// Gives up once it has written more than `max_bytes`.
+/// Writes one thinned copy, and stops early once it is longer than `max_bytes`.
 fn pass<W: Write>(
     input: impl Read,
     plans: (Vec<Plan>, u64),
@@ -69,7 +71,7 @@ fn pass<W: Write>(
     Ok(writer)
 }
 
-/// Until the input ends, or `each` returns false.
+/// Passes each frame's records to `each`, until the input ends or `each` returns false.
 fn each_frame(
     input: impl Read,
     mut each: impl FnMut(Vec<Record>) -> io::Result<bool>,
@@ -96,7 +98,7 @@ struct Thinner {
     kept: Vec<Record>,
 }
 
-/// How many of each a program has had so far.
+/// The state of one program during a pass, with counts of the records seen so far.
 #[derive(Default)]
 struct Progress {
     merger: Merger,
@@ -138,7 +140,8 @@ impl Thinner {
         let stays = match &mut record {
             Record::Interval(_, interval) => {
                 progress.intervals += 1;
-                // A reader takes stock at the script's end, and dates a peak by its interval.
+                // These intervals are never merged, because a reader notes what is live at the
+                // script's end, and finds the step of a peak from its interval.
                 let stands_alone = interval.mark == Some(IntervalEnd::ScriptEnd)
                     || plan.peak_intervals.contains(&progress.intervals);
                 if stands_alone {

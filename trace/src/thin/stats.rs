@@ -1,4 +1,7 @@
-//! The first pass over a trace, and from it the plan of what each program keeps.
+//! The first pass of thinning, which gathers statistics and plans what each program keeps.
+//!
+//! A plan is made for a level, and each level keeps about half as much as the one before. At every
+//! level, the root keeps its stacks, and so does each program that is still running.
 
 use std::collections::BTreeMap;
 
@@ -8,10 +11,10 @@ use crate::pool::Pool;
 use crate::record::{ExitKind, IntervalEnd, Record};
 use crate::steps::{StepSource, Tally};
 
-/// At the gentlest level, a program keeps up to so many intervals.
+/// At level 0, the gentlest, a program keeps about this many intervals at most.
 const POINTS: u64 = 4096;
 
-/// At the second level, so many ended programs keep their stacks.
+/// At level 1, this many ended programs keep their stacks. Each further level halves the number.
 const WHOLE_PROGRAMS: usize = 8;
 
 #[derive(Default)]
@@ -31,7 +34,7 @@ struct Program {
     intervals: u64,
     weight: u64,
     peaks: BTreeMap<Pool, Peak>,
-    /// When each begins, and about how many bytes it takes.
+    /// For each section of the tensor log, its start time and its approximate size in bytes.
     sections: Vec<(u64, u64)>,
     collections: u64,
     post_mortems: BTreeMap<u8, u64>,
@@ -48,12 +51,12 @@ pub struct Plan {
     pub source: Option<StepSource>,
     /// The most that a merged interval may weigh.
     pub weight: u64,
-    /// Counted from 1.
+    /// The numbers of the intervals that hold a pool's peak, counted from 1.
     pub peak_intervals: Vec<u64>,
-    /// Whether each stays.
+    /// For each section of the tensor log, whether it is kept.
     pub sections: Vec<bool>,
     pub bucket_ns: u64,
-    /// So many of the earliest go.
+    /// How many of the earliest `Collected` records are dropped.
     pub collections_dropped: u64,
     pub post_mortems_dropped: BTreeMap<u8, u64>,
 }
@@ -71,14 +74,15 @@ impl TraceStats {
         }
     }
 
-    /// Also returns the length of a bucket for the samples of the machine.
+    /// Returns each program's plan, and the length of a time bucket for the machine's samples.
     pub fn plan(&self, level: u32, aim_bytes: u64) -> (Vec<Plan>, u64) {
         let root = self.programs.first().map(|root| root.pid);
         let mut ended: Vec<_> = (self.programs.iter().enumerate())
             .filter(|(_, program)| program.ending.is_some() && Some(program.pid) != root)
             .filter(|(_, program)| !program.is_reduced)
             .collect();
-        // Those in trouble stay whole the longest, then the largest, then the latest.
+        // Programs that ran out of memory or failed keep their stacks longest. After them come the
+        // largest, and then the latest.
         ended.sort_by_key(|(index, program)| {
             let failed = !matches!(program.ending, Some(ExitKind::Exit(0) | ExitKind::Exec));
             let largest = program.peaks.values().map(|peak| peak.bytes).max();
@@ -163,8 +167,9 @@ impl Program {
         }
     }
 
-    /// The last must stay, since the recorder goes on in it. Then come the peaks', the first, the
-    /// peaks' neighbours, which may hold a part of that step, and the latest that fit.
+    /// Chooses the sections to keep. The last one always stays, since the recorder is still
+    /// appending to it. Next in priority are the sections with a peak, the first section, the
+    /// neighbours of a peak (which may hold part of its step), and the latest sections that fit.
     fn choose_sections(&self, level: u32, mut room_bytes: u64) -> Vec<bool> {
         let last = self.sections.len() - 1;
         let tensors = self.peaks.iter().filter(|(pool, _)| pool.kind.holds_tensors());

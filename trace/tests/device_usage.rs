@@ -1,4 +1,4 @@
-//! The books of a device and its post-mortem, against a map of every byte.
+//! Checks a device's usage and its post-mortem against a map of every byte.
 
 use memshim_trace::context::{Context, ContextId, Label};
 use memshim_trace::event::{Event, Note};
@@ -21,7 +21,7 @@ proptest! {
         ..Default::default()
     })]
 
-    /// Each wish makes a tensor if there is room for it, and else frees the one in its way.
+    /// Each request makes a tensor if there is room for it, and otherwise frees the one in its way.
     #[test]
     fn busy_segments_and_the_largest_gap_equal_a_recount(
         requests in proptest::collection::vec((0..PAGES * PAGE, 1..25u64), 0..40),
