@@ -5,18 +5,17 @@
 
 use super::paths::Step;
 use super::search::Search;
-use crate::context::python::collector;
-use crate::context::python::objects::Object;
+use crate::abi::cpython::{Object, collector};
 
 const NEWEST: usize = 1 << 15;
-const LONGEST: u32 = 8;
-const WIDEST: u32 = 64;
+const MAX_LENGTH: u32 = 8;
+const MAX_WIDTH: u32 = 64;
 const MAX_VISITS: u32 = 512;
 
-pub fn find(search: &mut Search) {
+pub fn find(search: &mut Search<'_>) {
     // An instance gives its cycle a better name than the dict or the method in it.
     for instances in [true, false] {
-        let starts = collector::newest(search.objects, NEWEST)
+        let starts = collector::newest(search.gil, NEWEST)
             .filter(|object| object.is_instance_of_python() == instances);
         for start in starts {
             let mut way = [start; 2];
@@ -34,18 +33,18 @@ pub fn find(search: &mut Search) {
 }
 
 /// `way` gets the first objects between `from` and `start`.
-fn leads_back(
-    search: &mut Search,
-    start: Object,
-    from: Object,
+fn leads_back<'py>(
+    search: &mut Search<'py>,
+    start: Object<'py>,
+    from: Object<'py>,
     (depth, visits): (u32, &mut u32),
-    way: &mut [Object],
+    way: &mut [Object<'py>],
 ) -> bool {
-    let (objects, mut children, mut is_found) = (search.objects, 0, false);
-    objects.traverse(from, &mut |child| {
+    let (gil, mut children, mut is_found) = (search.gil, 0, false);
+    gil.traverse(from, &mut |child| {
         (children, *visits) = (children + 1, *visits + 1);
-        let is_open = depth < LONGEST
-            && objects.is_container(child)
+        let is_open = depth < MAX_LENGTH
+            && gil.is_container(child)
             && !child.is_class()
             && !search.has_seen(child.address());
         is_found =
@@ -53,7 +52,7 @@ fn leads_back(
         if let Some(slot) = way.get_mut(depth as usize).filter(|_| is_found) {
             *slot = child;
         }
-        !is_found && children < WIDEST && *visits < MAX_VISITS && search.goes_on()
+        !is_found && children < MAX_WIDTH && *visits < MAX_VISITS && search.goes_on()
     });
     is_found
 }

@@ -3,21 +3,23 @@
 use memshim_trace::Map;
 use memshim_trace::context::ContextId;
 
-use super::search::{MOST, Search};
-use crate::allocator::{push, reserve};
-use crate::context::torch::backward;
-use crate::context::torch::node::Node;
+use super::paths::MAX_ENTRIES;
+use super::search::Search;
+use crate::abi::torch::node::Node;
+use crate::contexts::backward;
+use crate::run::Process;
+use crate::sys::allocator::{push, reserve};
 
 /// So many nodes are enough to see which operators recur.
 const MAX_COUNTED: usize = 1 << 15;
 
-pub fn follow(search: &mut Search) {
+pub fn follow(search: &mut Search<'_>) {
     let mut roots = std::mem::take(&mut search.graph_roots);
     let uses = count_operators(search, roots.iter().map(|root| root.node));
     // A chain that grows belongs to the state that carries it, and not to the results that are made
     // from that. The state's operator is in the chain again and again. Failing that, the older first.
     let recurs = |numbers: &(u64, u64)| {
-        backward::operator_of(*numbers).and_then(|operator| uses.get(&operator)) > Some(&2)
+        operator_of(*numbers).and_then(|operator| uses.get(&operator)) > Some(&2)
     };
     roots.sort_unstable_by_key(|root| {
         (root.numbers.filter(|numbers| !recurs(numbers)).map(|(_, number)| number), root.order)
@@ -41,8 +43,15 @@ pub fn follow(search: &mut Search) {
     }
 }
 
+fn operator_of(numbers: (u64, u64)) -> Option<ContextId> {
+    Some(backward::maker_of(&Process::current()?.recording, numbers)?.operator())
+}
+
 /// How many of the nodes that `roots` lead to each operator has made.
-fn count_operators(search: &mut Search, roots: impl Iterator<Item = Node>) -> Map<ContextId, u32> {
+fn count_operators(
+    search: &mut Search<'_>,
+    roots: impl Iterator<Item = Node>,
+) -> Map<ContextId, u32> {
     let (mut uses, mut seen) = (Map::default(), Map::<usize, ()>::default());
     for root in roots {
         walk(search, root, |search, node| {
@@ -50,7 +59,7 @@ fn count_operators(search: &mut Search, roots: impl Iterator<Item = Node>) -> Ma
                 && reserve(&mut uses, MAX_COUNTED).is_some()
                 && seen.insert(node.address, ()).is_none();
             if is_new {
-                let operator = search.graphs.numbers_of(node).and_then(backward::operator_of);
+                let operator = search.graphs.numbers_of(node).and_then(operator_of);
                 *uses.entry(operator.unwrap_or_default()).or_default() += 1;
             }
             is_new
@@ -60,13 +69,13 @@ fn count_operators(search: &mut Search, roots: impl Iterator<Item = Node>) -> Ma
 }
 
 /// Goes from `root` to the nodes before it, past each one for which `enter` returns true.
-fn walk(search: &mut Search, root: Node, mut enter: impl FnMut(&mut Search, Node) -> bool) {
+fn walk(search: &mut Search<'_>, root: Node, mut enter: impl FnMut(&mut Search<'_>, Node) -> bool) {
     let (mut next, mut waiting) = (Some(root), Vec::new());
     while let Some(node) = next.take().or_else(|| waiting.pop()) {
         if search.goes_on() && enter(search, node) {
             search.graphs.for_each_next(node, |before| match next {
                 None => next = Some(before),
-                Some(_) => _ = push(&mut waiting, before, MOST),
+                Some(_) => _ = push(&mut waiting, before, MAX_ENTRIES),
             });
         }
     }

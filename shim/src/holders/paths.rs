@@ -8,16 +8,18 @@ use memshim_trace::context::Link;
 use memshim_trace::context::{ContextId, Label};
 use memshim_trace::event::Event;
 
-use super::search::MOST;
-use crate::allocator::{push, reserve};
-use crate::context::python::objects::{Object, Objects};
-use crate::context::table;
-use crate::context::torch::tensor::Tensor;
-use crate::copier::Copier;
-use crate::recording;
+use crate::abi::cpython::{Code, Gil, Object};
+use crate::abi::torch::tensor::Tensor;
+use crate::contexts::table;
+use crate::record;
+use crate::sys::allocator::{push, reserve};
+use crate::sys::memory::Copier;
+
+/// The most entries in any of the search's tables. It stops when one is full.
+pub const MAX_ENTRIES: usize = 1 << 20;
 
 const MAX_PATHS: usize = 1 << 19;
-const LONGEST: u8 = 24;
+const MAX_LENGTH: u8 = 24;
 
 /// A path with less below it counts as its parent.
 const MIN_FINDS: u32 = 2;
@@ -28,28 +30,28 @@ pub struct PathId(u32);
 
 /// How the search came to an object.
 #[derive(Clone, Copy)]
-pub enum Step {
+pub enum Step<'py> {
     /// With the function's code, and the module's name.
-    Function(Object),
-    Module(Object),
+    Function(Code<'py>),
+    Module(Object<'py>),
     /// With the first two objects on the way round.
-    Cycle([Object; 2]),
+    Cycle([Object<'py>; 2]),
     /// With their names.
-    Variable(Object),
-    Key(Object),
+    Variable(Object<'py>),
+    Key(Object<'py>),
     Item,
     /// The reference at this place among those of that object.
-    Field(u8, Object),
+    Field(u8, Object<'py>),
     /// What an array is a view of.
     Base,
     Graph,
 }
 
-struct Node {
+struct Node<'py> {
     parent: Option<PathId>,
-    step: Step,
+    step: Step<'py>,
     /// The first that was found there.
-    object: Object,
+    object: Object<'py>,
     depth: u8,
     is_within_container: bool,
     finds: u32,
@@ -64,16 +66,16 @@ struct Find {
     used_bytes: u64,
 }
 
-pub struct Paths {
-    objects: Objects,
-    nodes: Vec<Node>,
+pub struct Paths<'py> {
+    gil: Gil<'py>,
+    nodes: Vec<Node<'py>>,
     children: Map<(Option<PathId>, u8, u64), PathId>,
     finds: Vec<Find>,
 }
 
-impl Step {
+impl<'py> Step<'py> {
     /// Steps with the same key from the same path are one path.
-    fn key(self, object: Object) -> (u8, u64) {
+    fn key(self, object: Object<'py>) -> (u8, u64) {
         let class = object.class().address() as u64;
         match self {
             Self::Function(code) => (0, code.address() as u64),
@@ -89,12 +91,12 @@ impl Step {
     }
 }
 
-impl Paths {
-    pub fn new(objects: Objects) -> Self {
-        Self { objects, nodes: Vec::new(), children: Map::default(), finds: Vec::new() }
+impl<'py> Paths<'py> {
+    pub fn new(gil: Gil<'py>) -> Self {
+        Self { gil, nodes: Vec::new(), children: Map::default(), finds: Vec::new() }
     }
 
-    fn node(&self, path: PathId) -> Option<&Node> {
+    fn node(&self, path: PathId) -> Option<&Node<'py>> {
         self.nodes.get(path.0 as usize)
     }
 
@@ -107,7 +109,12 @@ impl Paths {
     }
 
     #[inline]
-    pub fn child(&mut self, parent: Option<PathId>, step: Step, object: Object) -> Option<PathId> {
+    pub fn child(
+        &mut self,
+        parent: Option<PathId>,
+        step: Step<'py>,
+        object: Object<'py>,
+    ) -> Option<PathId> {
         let (kind, key) = step.key(object);
         if let Some(path) = self.children.get(&(parent, kind, key)) {
             return Some(*path);
@@ -117,7 +124,7 @@ impl Paths {
         let goes_round = matches!(step, Step::Field(..))
             && above.is_some_and(|above| above.step.key(above.object) == (kind, key));
         let depth = above.map_or(0, |above| above.depth + 1);
-        if goes_round || depth > LONGEST {
+        if goes_round || depth > MAX_LENGTH {
             return parent;
         }
         let is_within_container =
@@ -147,7 +154,7 @@ impl Paths {
         push(
             &mut self.finds,
             Find { address, path, used_bytes: if is_exact { bytes } else { u64::MAX } },
-            MOST,
+            MAX_ENTRIES,
         )
     }
 
@@ -161,7 +168,7 @@ impl Paths {
     }
 
     /// Records what was found.
-    pub fn tell(mut self) -> Option<()> {
+    pub fn record(mut self) -> Option<()> {
         for index in (0..self.nodes.len()).rev() {
             let Node { parent, finds, .. } = *self.nodes.get(index)?;
             if let Some(parent) = parent.and_then(|parent| self.nodes.get_mut(parent.0 as usize)) {
@@ -180,7 +187,7 @@ impl Paths {
         for Find { address, path, used_bytes } in &self.finds {
             let path = self.node(*path)?.context;
             if path != ContextId::ROOT {
-                recording::record(
+                record::event(
                     None,
                     Event::Held { address: *address as u64, path, used_bytes: *used_bytes },
                 );
@@ -192,44 +199,52 @@ impl Paths {
     /// The name under which `owner` has one of `values`. `Some(None)` if it is its `__dict__`.
     fn attribute<'a>(
         &self,
-        owner: Object,
-        values: &[Object],
+        owner: Object<'py>,
+        values: &[Object<'py>],
         buffer: &'a mut [u8],
-    ) -> Option<Option<&'a [u8]>> {
-        let objects = self.objects;
+    ) -> Option<Option<&'a [u8]>>
+    where
+        'py: 'a,
+    {
+        let gil = self.gil;
         if let Some(name) = values.first().and_then(|value| owner.slot_with(*value)) {
             return Some(Some(name.to_bytes()));
         }
         let has_dict = owner.is_instance_of_python()
             || owner.is_class()
             || owner.is_a(c"types.SimpleNamespace");
-        let dict = has_dict.then(|| objects.attributes(owner))??;
-        match objects.entries(dict).find(|(_, value)| values.contains(value)) {
-            Some((name, _)) => Some(Some(objects.text(name, buffer))),
+        let dict = has_dict.then(|| gil.attributes(owner))??;
+        match gil.entries(dict).find(|(_, value)| values.contains(value)) {
+            Some((name, _)) => Some(Some(gil.text(name, buffer))),
             None => values.contains(&dict).then_some(None),
         }
     }
 
     /// `None` for a `__dict__`.
-    fn define(&self, node: &Node, above: Option<&Node>, outer: ContextId) -> Option<ContextId> {
-        let (objects, mut buffer) = (self.objects, [0; 128]);
+    fn define(
+        &self,
+        node: &Node<'py>,
+        above: Option<&Node<'py>>,
+        outer: ContextId,
+    ) -> Option<ContextId> {
+        let (gil, mut buffer) = (self.gil, [0; 128]);
         let (link, name): (_, &[u8]) = match node.step {
             Step::Function(code) => {
-                let [_, _, length] = objects.python.names(code.address(), |text| {
+                let [_, _, length] = gil.python.names(code, |text| {
                     buffer.iter_mut().zip(text).map(|(to, from)| *to = *from).count()
                 });
                 (Link::Function, buffer.get(..length)?)
             }
-            Step::Module(name) => (Link::Module, objects.text(name, &mut buffer)),
+            Step::Module(name) => (Link::Module, gil.text(name, &mut buffer)),
             Step::Cycle(way) => (
                 Link::Cycle,
                 self.attribute(node.object, &way, &mut buffer).flatten().unwrap_or_default(),
             ),
-            Step::Variable(name) => (Link::Attribute, objects.text(name, &mut buffer)),
+            Step::Variable(name) => (Link::Attribute, gil.text(name, &mut buffer)),
             Step::Key(key) if above.is_some_and(|above| above.is_namespace) => {
-                (Link::Attribute, objects.text(key, &mut buffer))
+                (Link::Attribute, gil.text(key, &mut buffer))
             }
-            Step::Key(key) => (Link::Key, objects.text(key, &mut buffer)),
+            Step::Key(key) => (Link::Key, gil.text(key, &mut buffer)),
             Step::Item => (Link::Item, b""),
             Step::Field(_, owner) => match self.attribute(owner, &[node.object], &mut buffer) {
                 Some(name) => (Link::Attribute, name?),
@@ -239,11 +254,11 @@ impl Paths {
             Step::Graph => (Link::Graph, b""),
         };
         let mut context = outer;
-        recording::with_pen(None, |pen| {
-            let defined = table::with(pen, |table, pen| {
+        record::with_locator(None, |locator| {
+            let defined = table::with(&mut locator.writer, |table, writer| {
                 let (name, class) =
-                    (table.name(pen, name)?, table.name(pen, node.object.class_name())?);
-                table.child(pen, outer, Label::Path { link, name, class })
+                    (table.name(writer, name)?, table.name(writer, node.object.class_name())?);
+                table.child(writer, outer, Label::Path { link, name, class })
             });
             context = defined.unwrap_or(outer);
             true

@@ -4,38 +4,22 @@
 use std::time::Instant;
 
 use memshim_trace::Map;
-use memshim_trace::holder::ScanScope;
 use memshim_trace::origin::is_user_file;
 
-use super::paths::{PathId, Paths, Step};
-use super::{cycles, graphs};
-use crate::allocator::{push, reserve};
-use crate::context::python::objects::{Object, Objects};
-use crate::context::torch::node::{GraphReader, Node};
-use crate::context::torch::tensor::Tensor;
-use crate::hooks::pymalloc;
-use crate::peek::read;
-use crate::recording::Process;
-
-/// The most entries in any of the search's tables. It stops when one is full.
-pub const MOST: usize = 1 << 20;
+use super::paths::{MAX_ENTRIES, PathId, Paths, Step};
+use crate::abi::cpython::{Buffer, Gil, Object, allocator};
+use crate::abi::torch::Classes;
+use crate::abi::torch::node::{GraphReader, Node};
+use crate::abi::torch::tensor::Tensor;
+use crate::record::samples;
+use crate::sys::allocator::{push, reserve};
+use crate::writer::Recording;
 
 /// Exclusive objects are entered at once, down to this depth, and need no table.
-const DEEPEST: u32 = 10;
+const MAX_DEPTH: u32 = 10;
 
 /// A dict with more keys, or within a container with more than the second, is itself a container.
 const MAX_NAMED_KEYS: [usize; 2] = [256, 32];
-
-/// Python gives larger blocks to malloc.
-const SMALL_BYTES: usize = 512;
-
-/// Where these keep their contents. The fields are part of CPython's and NumPy's binary interfaces.
-const LENGTH: usize = 16;
-const LIST_ITEMS: usize = 24;
-const BYTEARRAY_BYTES: usize = 32;
-const DICT_KEYS: usize = 32;
-const ARRAY_DATA: usize = 16;
-const ARRAY_BASE: usize = 48;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
@@ -45,18 +29,18 @@ enum Kind {
     Other,
 }
 
-pub struct Search {
-    pub objects: Objects,
-    pub paths: Paths,
-    process: &'static Process,
+pub struct Search<'py> {
+    pub gil: Gil<'py>,
+    pub paths: Paths<'py>,
+    recording: &'static Recording,
     deadline: Instant,
     work: u32,
     pub is_cut_short: bool,
     /// The containers that more than one reference leads to.
     seen: Map<usize, ()>,
-    kinds: Map<Object, Kind>,
-    queue: Vec<(Object, PathId)>,
-    classes: Vec<(Object, PathId)>,
+    kinds: Map<Object<'py>, Kind>,
+    queue: Vec<(Object<'py>, PathId)>,
+    classes: Vec<(Object<'py>, PathId)>,
     pub graphs: GraphReader,
     pub graph_roots: Vec<GraphRoot>,
 }
@@ -71,39 +55,41 @@ pub struct GraphRoot {
     pub order: usize,
 }
 
-pub fn run(process: &'static Process, objects: Objects, reach: ScanScope, deadline: Instant) {
-    let Some(graphs) = GraphReader::new() else { return };
-    let mut search = Search {
-        objects,
-        paths: Paths::new(objects),
-        process,
-        deadline,
-        work: 0,
-        is_cut_short: false,
-        seen: Map::default(),
-        kinds: Map::default(),
-        queue: Vec::new(),
-        classes: Vec::new(),
-        graphs,
-        graph_roots: Vec::new(),
-    };
-    // Every function refers to its module's globals, which are roots of their own.
-    objects.modules().for_each(|(_, globals)| _ = search.is_first_visit(globals.address()));
-    search.modules(true);
-    search.functions(true);
-    search.functions(false);
-    if reach == ScanScope::Far {
-        search.modules(false);
-        while let Some((class, path)) = search.classes.pop() {
-            search.root(class, path);
-        }
-        cycles::find(&mut search);
+impl<'py> Search<'py> {
+    pub fn new(recording: &'static Recording, gil: Gil<'py>, deadline: Instant) -> Option<Self> {
+        Some(Self {
+            gil,
+            paths: Paths::new(gil),
+            recording,
+            deadline,
+            work: 0,
+            is_cut_short: false,
+            seen: Map::default(),
+            kinds: Map::default(),
+            queue: Vec::new(),
+            classes: Vec::new(),
+            graphs: GraphReader::new()?,
+            graph_roots: Vec::new(),
+        })
     }
-    graphs::follow(&mut search);
-    search.paths.tell();
-}
 
-impl Search {
+    /// Searches from the script's globals, and from the variables of every running function.
+    pub fn search_script_and_stacks(&mut self) {
+        // Every function refers to its module's globals, which are roots of their own.
+        self.gil.modules().for_each(|(_, globals)| _ = self.is_first_visit(globals.address()));
+        self.modules(true);
+        self.functions(true);
+        self.functions(false);
+    }
+
+    /// Searches from the globals of all other modules, and from the classes that have been found.
+    pub fn search_libraries(&mut self) {
+        self.modules(false);
+        while let Some((class, path)) = self.classes.pop() {
+            self.root(class, path);
+        }
+    }
+
     /// Call it for each piece of work. It returns false once there is no time or no room.
     #[inline]
     pub fn goes_on(&mut self) -> bool {
@@ -117,47 +103,51 @@ impl Search {
     }
 
     pub fn is_first_visit(&mut self, address: usize) -> bool {
-        self.is_cut_short |= reserve(&mut self.seen, MOST).is_none();
+        self.is_cut_short |= reserve(&mut self.seen, MAX_ENTRIES).is_none();
         !self.is_cut_short && self.seen.insert(address, ()).is_none()
     }
 
     fn modules(&mut self, the_script: bool) {
-        let objects = self.objects;
-        let is_script = |name| objects.text(name, &mut [0; 16]) == b"__main__";
-        for (name, globals) in objects.modules().filter(|(name, _)| is_script(*name) == the_script)
-        {
+        let gil = self.gil;
+        let is_script = |name| gil.text(name, &mut [0; 16]) == b"__main__";
+        for (name, globals) in gil.modules().filter(|(name, _)| is_script(*name) == the_script) {
             let Some(module) = self.paths.child(None, Step::Module(name), globals) else { return };
-            self.variables(module, objects.entries(globals));
+            self.variables(module, gil.entries(globals));
         }
         self.drain();
     }
 
     fn functions(&mut self, the_users: bool) {
-        let (objects, python) = (self.objects, self.objects.python);
+        let (gil, python) = (self.gil, self.gil.python);
         let mut frames = Vec::new();
-        for frame in objects.threads().flat_map(|top| python.frames(Some(top))) {
+        for frame in gil.threads().flat_map(|top| python.frames(Some(top))) {
             let code = python
                 .code_of(frame)
                 .filter(|code| python.names(*code, is_user_file).first() == Some(&the_users));
-            code.and_then(|code| push(&mut frames, (frame, code), MOST));
+            code.and_then(|code| push(&mut frames, (frame, code), MAX_ENTRIES));
         }
         for (frame, code) in frames.into_iter().rev() {
-            // SAFETY: the frame keeps its code alive.
-            let Some(code) = (unsafe { Object::at(code) }) else { continue };
-            let Some(function) = self.paths.child(None, Step::Function(code), code) else { return };
-            self.variables(function, objects.variables(frame));
+            let Some(object) = gil.code_object(code) else { continue };
+            let Some(function) = self.paths.child(None, Step::Function(code), object) else {
+                return;
+            };
+            self.variables(function, gil.variables(frame));
             self.drain();
         }
     }
 
-    fn variables(&mut self, scope: PathId, variables: impl Iterator<Item = (Object, Object)>) {
+    fn variables(
+        &mut self,
+        scope: PathId,
+        variables: impl Iterator<Item = (Object<'py>, Object<'py>)>,
+    ) {
         for (name, value) in variables {
             // All are queued before any is entered, so that each gets its own name.
-            self.visit(scope, Step::Variable(name), value, DEEPEST);
+            self.visit(scope, Step::Variable(name), value, MAX_DEPTH);
         }
     }
 
-    pub fn root(&mut self, object: Object, path: PathId) {
+    pub fn root(&mut self, object: Object<'py>, path: PathId) {
         self.enter(object, path, 0);
         self.drain();
     }
@@ -172,11 +162,11 @@ impl Search {
     }
 
     /// Returns whether the search goes on.
-    fn visit(&mut self, parent: PathId, step: Step, object: Object, depth: u32) -> bool {
+    fn visit(&mut self, parent: PathId, step: Step<'py>, object: Object<'py>, depth: u32) -> bool {
         if !self.goes_on() {
             return false;
         }
-        let (is_container, kind) = (self.objects.is_container(object), self.kind_of(object));
+        let (is_container, kind) = (self.gil.is_container(object), self.kind_of(object));
         let is_known = is_container
             && if object.is_exclusive() {
                 self.has_seen(object.address())
@@ -191,9 +181,9 @@ impl Search {
         }
         let done =
             self.paths.child(Some(parent), step, object).and_then(|path| match is_container {
-                true if object.is_class() => push(&mut self.classes, (object, path), MOST),
-                true if depth >= DEEPEST || !object.is_exclusive() => {
-                    push(&mut self.queue, (object, path), MOST)
+                true if object.is_class() => push(&mut self.classes, (object, path), MAX_ENTRIES),
+                true if depth >= MAX_DEPTH || !object.is_exclusive() => {
+                    push(&mut self.queue, (object, path), MAX_ENTRIES)
                 }
                 _ => self.enter(object, path, depth + 1),
             });
@@ -204,43 +194,41 @@ impl Search {
     /// Whether a block of Python's can be in the trace at all.
     #[inline]
     fn is_recorded(&self, address: usize, bytes: usize) -> bool {
-        bytes > SMALL_BYTES - 32 || self.process.samples.has(address)
+        bytes > allocator::MAX_SMALL_BYTES - 32 || samples::has(self.recording, address)
     }
 
     fn note(&mut self, path: PathId, address: usize, bytes: usize) -> Option<()> {
-        if self.process.samples.has(address) {
+        if samples::has(self.recording, address) {
             self.paths.find(path, address, bytes as u64, false)
         } else if self.is_recorded(address, bytes) {
-            self.paths.find(path, pymalloc::heap_block_of(address), bytes as u64, false)
+            self.paths.find(path, allocator::heap_block_of(address), bytes as u64, false)
         } else {
             Some(())
         }
     }
 
     #[inline]
-    fn kind_of(&mut self, object: Object) -> Kind {
+    fn kind_of(&mut self, object: Object<'py>) -> Kind {
         if let Some(kind) = self.kinds.get(&object.class()) {
             return *kind;
         }
         let kind = match object {
-            _ if Tensor::is_one(self.objects, object) => Kind::Tensor,
+            _ if Classes::is_tensor(self.gil, object) => Kind::Tensor,
             _ if object.is_a(c"numpy.ndarray") => Kind::Array,
             _ if object.is_a(c"bytearray") => Kind::ByteArray,
             _ => Kind::Other,
         };
-        reserve(&mut self.kinds, MOST).map(|()| self.kinds.insert(object.class(), kind));
+        reserve(&mut self.kinds, MAX_ENTRIES).map(|()| self.kinds.insert(object.class(), kind));
         kind
     }
 
     /// Notes the object's own blocks, and visits what it refers to.
-    fn enter(&mut self, object: Object, path: PathId, depth: u32) -> Option<()> {
-        let objects = self.objects;
-        // SAFETY: each field is read only from an object of the kind that has it.
-        let field = |offset| unsafe { read::<usize>(object.address(), offset) };
+    fn enter(&mut self, object: Object<'py>, path: PathId, depth: u32) -> Option<()> {
+        let gil = self.gil;
         self.note(path, object.block(), object.bytes())?;
         match self.kind_of(object) {
             Kind::Tensor => {
-                if let Some(tensor) = Tensor::of(objects, object) {
+                if let Some(tensor) = Tensor::of(gil, object) {
                     self.paths.find_tensor(path, tensor, &mut self.graphs.memory)?;
                     if let Some(node) = self.graphs.node_of(tensor) {
                         let (numbers, order) =
@@ -248,30 +236,34 @@ impl Search {
                         push(
                             &mut self.graph_roots,
                             GraphRoot { node, path, numbers, order },
-                            MOST,
+                            MAX_ENTRIES,
                         )?;
                     }
                 }
             }
             // An array that does not own its data keeps the owner alive.
-            Kind::Array => match Object::if_sound(field(ARRAY_BASE)) {
-                Some(base) if depth <= DEEPEST + 2 => _ = self.visit(path, Step::Base, base, depth),
-                Some(_) => {}
-                None => self.paths.find(path, field(ARRAY_DATA), 0, false)?,
+            Kind::Array => match object.array_data()? {
+                (_, Some(base)) if depth <= MAX_DEPTH + 2 => {
+                    _ = self.visit(path, Step::Base, base, depth)
+                }
+                (_, Some(_)) => {}
+                (data, None) => self.paths.find(path, data, 0, false)?,
             },
-            Kind::ByteArray => self.note(path, field(BYTEARRAY_BYTES), field(LENGTH))?,
-            Kind::Other if object.is_list() => {
-                self.note(path, field(LIST_ITEMS), 16 * field(LENGTH))?
+            Kind::ByteArray => {
+                let Buffer { address, bytes } = object.bytearray_buffer()?;
+                self.note(path, address, bytes)?
             }
             Kind::Other => {}
         }
+        if let Some(Buffer { address, bytes }) = object.table_buffer() {
+            self.note(path, address, bytes)?;
+        }
 
         if object.is_dict() {
-            self.note(path, field(DICT_KEYS), 64 * field(LENGTH))?;
-            let [alone, within] = MAX_NAMED_KEYS;
-            let names_keys =
-                field(LENGTH) <= if self.paths.is_within_container(path) { within } else { alone };
-            for (key, value) in objects.entries(object) {
+            let [outside, within] = MAX_NAMED_KEYS;
+            let names_keys = object.dict_length()
+                <= if self.paths.is_within_container(path) { within } else { outside };
+            for (key, value) in gil.entries(object) {
                 let step = if names_keys && key.key_hash().is_some() {
                     Step::Key(key)
                 } else {
@@ -280,9 +272,9 @@ impl Search {
                 (self.visit(path, Step::Item, key, depth) && self.visit(path, step, value, depth))
                     .then_some(())?;
             }
-        } else if objects.is_container(object) {
+        } else if gil.is_container(object) {
             let (is_collection, mut place) = (object.is_collection(), 0u8);
-            objects.traverse(object, &mut |child| {
+            gil.traverse(object, &mut |child| {
                 place = place.saturating_add(1);
                 let step = if is_collection { Step::Item } else { Step::Field(place, object) };
                 self.visit(path, step, child, depth)

@@ -5,7 +5,7 @@
 //! stop the other threads, and end the process ourselves. Where that cannot be done, nothing slow
 //! is done either, and whoever reads the trace waits for the recorder instead.
 
-use std::ffi::{CStr, c_int};
+use std::ffi::c_int;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
@@ -13,10 +13,10 @@ use memshim_spool as spool;
 use memshim_spool::process::{full_sample, own_peak_rss_bytes};
 use rustix::process::{WaitId, WaitIdOptions};
 
-use super::threads;
-use crate::recording::Process;
-use crate::say::say;
-use crate::symbols::{self, Symbol};
+use super::process::Process;
+use crate::sys::say::say;
+use crate::sys::{threads, time};
+use crate::writer::report_failure;
 
 /// How long the root waits for the trace to be complete, which a copy of the file needs.
 const EXIT_TIMEOUT: Duration = Duration::from_millis(500);
@@ -32,38 +32,13 @@ pub enum Exit {
     Immediate,
 }
 
-/// Which exits we may finish ourselves, because no other library has work left to do in them.
-#[derive(Clone, Copy)]
-pub struct LastInLine {
-    after_handlers: bool,
-    immediate: bool,
-}
-
-impl LastInLine {
-    pub fn find() -> Self {
-        let is_ours = |name: &CStr| symbols::global(name).is_some_and(Symbol::is_ours);
-        let is_libcs = |symbol: Symbol| symbol.is_in(|library| library.is_named("libc."));
-        Self {
-            after_handlers: is_ours(c"on_exit"),
-            immediate: symbols::next(c"_exit").is_some_and(is_libcs),
-        }
-    }
-}
-
-pub fn now(code: c_int) -> ! {
-    loop {
-        // SAFETY: ending the process has no preconditions.
-        unsafe { libc::syscall(libc::SYS_exit_group, code) };
-    }
-}
-
 /// It may not return. For `_exit` it takes no lock and allocates nothing, since a signal handler
 /// may be the caller.
 pub fn record(code: c_int, exit: Exit) {
     let Some(process) = Process::current().filter(|process| process.is_this_process()) else {
         return;
     };
-    let (identity, last_in_line) = (&process.file.identity, process.run.last_in_line);
+    let (identity, last_in_line) = (&process.recording.file.identity, process.run.last_in_line);
     let is_root = identity.key == process.run.control.manifest.root;
     let may_finish = match exit {
         Exit::AfterHandlers => last_in_line.after_handlers,
@@ -87,7 +62,7 @@ pub fn record(code: c_int, exit: Exit) {
     if is_alone && is_root {
         wait_for_recorder(process);
     }
-    now(code);
+    threads::exit_now(code);
 }
 
 /// The first thread to come here decides the exit code, as it would have without us.
@@ -102,9 +77,9 @@ fn wait_if_another_thread_exits(pid: u32) {
 fn tell_recorder(process: &Process, code: c_int, takes_sample: bool) {
     Process::stop();
     let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
-    process.file.set_exit(spool::Exit {
+    process.recording.file.set_exit(spool::Exit {
         code: code as u8,
-        stamp: process.clock.stamp(),
+        stamp: process.recording.clock.stamp(),
         peak_rss_bytes: own_peak_rss_bytes(),
         sample: takes_sample.then(|| full_sample("self")).flatten(),
         leaves_children: rustix::process::waitid(WaitId::All, peek).is_ok(),
@@ -114,15 +89,16 @@ fn tell_recorder(process: &Process, code: c_int, takes_sample: bool) {
 
 fn wait_for_recorder(process: &Process) {
     let control = &process.run.control;
-    let timeout = if process.file.identity.pid == 1 { INIT_EXIT_TIMEOUT } else { EXIT_TIMEOUT };
+    let timeout =
+        if process.recording.file.identity.pid == 1 { INIT_EXIT_TIMEOUT } else { EXIT_TIMEOUT };
     // The recorder is a fork of this program, whose file cannot be written until it is gone.
     let is_gone = || control.recorder().is_none_or(|recorder| !recorder.is_alive());
-    super::wait_until(timeout, || {
-        let goes_on_for_others = process.file.is_retired() && !control.is_over();
+    time::wait_until(timeout, || {
+        let goes_on_for_others = process.recording.file.is_retired() && !control.is_over();
         goes_on_for_others || control.failure().is_some() || is_gone()
     });
     match control.failure() {
-        Some(failure) => process.run.report_failure(failure),
+        Some(failure) => report_failure(control, failure),
         None if !control.is_over() && is_gone() && control.is_first_to_report() => {
             say!("the recorder was killed; the job is unharmed, and the trace says what it lacks")
         }

@@ -3,9 +3,9 @@
 use memshim_trace::ring::clock::Source;
 use memshim_trace::switch;
 
-use super::environment;
-use crate::recording::heap::Mode as HeapMode;
-use crate::say::say;
+use super::heap_mode::HeapMode;
+use crate::sys::environment;
+use crate::sys::say::say;
 
 const PREFIX: &str = "MEMSHIM_";
 

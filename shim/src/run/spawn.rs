@@ -17,8 +17,9 @@ use memshim_spool::{Control, Failure, Spool};
 use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 use rustix::process::{Pid, WaitOptions};
 
-use crate::peek::PAGE_BYTES;
-use crate::say::BlockedSignals;
+use crate::arch::PAGE_BYTES;
+use crate::sys::say::BlockedSignals;
+use crate::sys::threads::exit_now;
 
 const NAME: &std::ffi::CStr = c"memshim-record";
 
@@ -77,7 +78,7 @@ fn fork(work: Work<'_>) -> io::Result<Pid> {
     }
     // SAFETY: the child runs only `work`, and never returns into the job's code.
     match unsafe { libc::fork() } {
-        0 => super::exit::now(work()),
+        0 => exit_now(work()),
         pid => Pid::from_raw(pid.max(0)).ok_or_else(io::Error::last_os_error),
     }
 }
@@ -89,7 +90,7 @@ fn clone(mut work: Work<'_>) -> io::Result<Pid> {
 
     extern "C" fn start(work: *mut c_void) -> c_int {
         // SAFETY: this is the pointer that `clone` gave, and the child has a copy of all memory.
-        super::exit::now(unsafe { (*work.cast::<Work<'_>>())() })
+        exit_now(unsafe { (*work.cast::<Work<'_>>())() })
     }
 
     let access = ProtFlags::READ | ProtFlags::WRITE;
@@ -110,9 +111,9 @@ fn clone(mut work: Work<'_>) -> io::Result<Pid> {
 fn report_exhaustion(spool: &Spool) {
     static CONTROL: OnceLock<Control> = OnceLock::new();
     if Control::open(spool).is_ok_and(|control| CONTROL.set(control).is_ok()) {
-        crate::allocator::on_exhaustion(|| {
+        crate::sys::allocator::on_exhaustion(|| {
             CONTROL.get().inspect(|control| control.fail(Failure::OutOfMemory));
-            super::exit::now(1)
+            exit_now(1)
         });
     }
 }

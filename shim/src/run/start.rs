@@ -15,11 +15,12 @@ use memshim_trace::file::Writer;
 use memshim_trace::record::{self, Launch, Record};
 use memshim_trace::ring::clock::{Clock, Source};
 
-use super::exit::LastInLine;
+use super::membership::{LastInLine, Run};
 use super::settings::Settings;
-use super::{Run, environment, spawn};
-use crate::loader::Library;
-use crate::say::say;
+use super::spawn;
+use crate::sys::loader::Library;
+use crate::sys::say::say;
+use crate::sys::{environment, heap_calls, time};
 
 /// Hands the run down to children: a hash of `MEMSHIM_OUT`, a colon, and the spool. A child that
 /// is given another `MEMSHIM_OUT` thus starts a run of its own. With no spool, recording is off.
@@ -57,9 +58,6 @@ pub fn start() -> Option<(Run, Option<RingFile>)> {
         return None;
     }
     let settings = Settings::read(inherited.is_none());
-    if settings.records_driver_calls {
-        crate::hooks::record_driver_calls();
-    }
     let started = match inherited.map(|spool| Spool::at(OsStr::from_bytes(spool).into())) {
         Some(spool) => match Control::open(&spool) {
             Ok(control) if control.failure().is_some() => return None,
@@ -170,7 +168,7 @@ fn new_run(
         let trace_bytes = Writer::create(&trace).append(&[header]).map_err(Trouble::Trace)?;
         spawn::recorder(&spool, &run.control, (trace, trace_bytes), older.as_deref())
             .map_err(Trouble::Recorder)?;
-        super::wait_until(Duration::from_secs(5), || {
+        time::wait_until(Duration::from_secs(5), || {
             run.control.recorder().is_some() || run.control.failure().is_some()
         });
 
@@ -213,7 +211,8 @@ fn describe(spool: Spool, control: Control, settings: &Settings) -> io::Result<R
         control,
         spool,
         heap: settings.heap,
-        heap_is_bypassed: crate::hooks::heap_is_bypassed(),
+        heap_is_bypassed: heap_calls::malloc_is_bypassed(),
+        records_driver_calls: settings.records_driver_calls,
         native_everywhere: settings.native_everywhere,
         last_in_line: LastInLine::find(),
     })

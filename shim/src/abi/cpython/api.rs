@@ -1,0 +1,51 @@
+//! The functions and types of CPython's C API that the shim uses.
+
+use std::ffi::{c_char, c_int};
+use std::num::NonZeroUsize;
+
+use super::object::{Kept, Object};
+use crate::sys::symbols;
+
+macro_rules! api {
+    ($($name:ident: $type:ty,)*) => {
+        #[allow(non_snake_case)]
+        pub struct Api {
+            $(pub $name: $type,)*
+        }
+
+        impl Api {
+            pub fn look_up() -> Option<Self> {
+                // SAFETY: each type is the symbol's declaration in CPython's headers.
+                Some(Self { $($name: unsafe { symbols::global(symbols::c_name!($name))?.function() },)* })
+            }
+        }
+    };
+}
+
+api! {
+    PyCell_Type: Kept,
+    PyFunction_Type: Kept,
+    PyList_Type: Kept,
+    PyModule_Type: Kept,
+    PyInterpreterState_Get: unsafe extern "C" fn() -> usize,
+    PyInterpreterState_ThreadHead: unsafe extern "C" fn(usize) -> Option<NonZeroUsize>,
+    PyThreadState_Next: unsafe extern "C" fn(NonZeroUsize) -> Option<NonZeroUsize>,
+    PyList_New: unsafe extern "C" fn(usize) -> Option<Object<'static>>,
+    PyCFunction_Type: Kept,
+    PyObject_IS_GC: unsafe extern "C" fn(Object<'_>) -> c_int,
+    Py_AddPendingCall: unsafe extern "C" fn(extern "C" fn(usize) -> c_int, usize) -> c_int,
+    PyDict_GetItemString: unsafe extern "C" fn(Object<'_>, *const c_char) -> Option<Object<'_>>,
+    PyDict_Next: for<'py> unsafe extern "C" fn(Object<'py>, &mut isize, &mut Option<Object<'py>>, &mut Option<Object<'py>>) -> c_int,
+    PyErr_Clear: unsafe extern "C" fn(),
+    PyErr_Occurred: unsafe extern "C" fn() -> Option<Object<'static>>,
+    PyGC_Disable: unsafe extern "C" fn() -> c_int,
+    PyGC_Enable: unsafe extern "C" fn() -> c_int,
+    PyImport_GetModuleDict: unsafe extern "C" fn() -> Option<Object<'static>>,
+    PyList_GetItem: unsafe extern "C" fn(Object<'_>, usize) -> Option<Object<'_>>,
+    PyObject_GenericGetDict: unsafe extern "C" fn(Object<'_>, usize) -> Option<Object<'_>>,
+    PyTuple_GetItem: unsafe extern "C" fn(Object<'_>, usize) -> Option<Object<'_>>,
+    PyType_IsSubtype: unsafe extern "C" fn(Object<'_>, Object<'_>) -> c_int,
+    PyWeakref_NewRef: unsafe extern "C" fn(Object<'_>, usize) -> Option<Object<'_>>,
+    Py_DecRef: unsafe extern "C" fn(Object<'_>),
+    Py_IncRef: unsafe extern "C" fn(Object<'_>),
+}

@@ -1,0 +1,260 @@
+//! Looks at Python's objects, with the GIL, and without running any Python code.
+//!
+//! Every reference is borrowed. Nothing can free an object meanwhile, since the thread keeps the
+//! GIL and makes no object that could start the collector, except under [`Gil::without_gc`].
+
+use std::cell::Cell;
+use std::ffi::CStr;
+use std::marker::PhantomData;
+
+use super::object::{Kept, LIST, Object, STRING, TUPLE};
+use super::{Code, Frame, Python, layout};
+use crate::sys::peek::read;
+use crate::sys::symbols;
+
+/// Proof that for `'py` this thread has the GIL, and that no exception is being raised.
+#[derive(Clone, Copy)]
+pub struct Gil<'py> {
+    pub python: &'static Python,
+    scope: PhantomData<&'py Cell<()>>,
+}
+
+/// `vectorcallfunc`. A daemon thread that wakes during the teardown is unwound through it.
+pub type Vectorcall = for<'py> unsafe extern "C-unwind" fn(
+    Object<'py>,
+    *const Object<'py>,
+    usize,
+    Option<Object<'py>>,
+) -> Option<Object<'py>>;
+
+/// The code of a built-in function. None of the ways to call one has more than four arguments.
+pub type Builtin = unsafe extern "C-unwind" fn(usize, usize, usize, usize) -> usize;
+
+/// Tells whether an object is still the one that it was, and does not keep it alive.
+pub struct Weak(Kept);
+
+impl<'py> Gil<'py> {
+    /// Runs `work`, unless Python is finalizing or an exception is being raised.
+    ///
+    /// # Safety
+    /// The thread has the GIL, and `work` neither gives it up nor runs Python code.
+    #[inline]
+    pub unsafe fn with<T>(work: impl FnOnce(Gil<'_>) -> Option<T>) -> Option<T> {
+        let python = Python::get().filter(|python| !python.is_finalizing())?;
+        // SAFETY: the caller has the GIL.
+        match unsafe { (python.api.PyErr_Occurred)() } {
+            Some(_) => None,
+            None => work(Gil { python, scope: PhantomData }),
+        }
+    }
+
+    pub fn bind(self, kept: Kept) -> Object<'py> {
+        Object::from_kept(kept)
+    }
+
+    pub fn code_object(self, code: Code<'py>) -> Option<Object<'py>> {
+        // SAFETY: a code object is an object, and this one lives for `'py`.
+        unsafe { Object::at(code.address()) }
+    }
+
+    /// The calling thread's frames, from the innermost outwards.
+    pub fn own_frames(self) -> impl Iterator<Item = Frame<'py>> {
+        // SAFETY: while `'py` lasts, the thread does not return to Python.
+        self.python.frames(unsafe { self.python.top_frame() }.map(|(frame, _)| frame))
+    }
+
+    /// Whether `weak` is a weak reference to the live object at `address`.
+    #[inline]
+    pub fn points_to(self, weak: &Weak, address: usize) -> bool {
+        // SAFETY: we hold a reference to the weak reference, which names `None` once it is dead.
+        unsafe { read::<usize>(self.bind(weak.0).address(), layout::WEAK_TARGET) == address }
+    }
+
+    /// For work that makes objects. A collection would run the job's finalizers.
+    pub fn without_gc<T>(self, work: impl FnOnce() -> T) -> T {
+        let api = &self.python.api;
+        // SAFETY: both only need the GIL.
+        unsafe {
+            let was_on = (api.PyGC_Disable)() != 0;
+            let result = work();
+            if was_on {
+                (api.PyGC_Enable)();
+            }
+            result
+        }
+    }
+
+    pub fn is_instance(self, object: Object<'py>, class: Object<'py>) -> bool {
+        // SAFETY: both are types.
+        class.is_class()
+            && unsafe { (self.python.api.PyType_IsSubtype)(object.class(), class) != 0 }
+    }
+
+    /// Keeps `object` alive for good.
+    pub fn keep(self, object: Object<'py>) -> Kept {
+        // SAFETY: the object is alive.
+        unsafe { (self.python.api.Py_IncRef)(object) };
+        object.as_kept()
+    }
+
+    pub fn watch(self, object: Object<'py>) -> Option<Weak> {
+        // SAFETY: the object is alive, and no callback is given.
+        self.checked(unsafe { (self.python.api.PyWeakref_NewRef)(object, 0) })
+            .map(|weak| Weak(weak.as_kept()))
+    }
+
+    pub fn stop_watching(self, weak: Weak) {
+        // SAFETY: this gives up the reference that `weak` owned. Freeing it runs no code.
+        unsafe { (self.python.api.Py_DecRef)(self.bind(weak.0)) }
+    }
+
+    /// A module that has been imported.
+    pub fn module(self, name: &CStr) -> Option<Object<'py>> {
+        // SAFETY: it only needs the GIL.
+        let module = self.item(unsafe { (self.python.api.PyImport_GetModuleDict)() }?, name)?;
+        self.is_instance(module, self.bind(self.python.api.PyModule_Type)).then_some(module)
+    }
+
+    /// A class of a module that has been imported.
+    pub fn class(self, module: &CStr, name: &CStr) -> Option<Object<'py>> {
+        self.attribute(self.module(module)?, name).filter(|class| class.is_class())
+    }
+
+    /// The `__dict__` of an instance, a class or a module.
+    pub fn attributes(self, object: Object<'py>) -> Option<Object<'py>> {
+        let api = &self.python.api;
+        // SAFETY: a type has a field for its dict. Any other object keeps its own reference to
+        // the dict that is returned.
+        unsafe {
+            if object.is_class() {
+                return read(object.address(), layout::TYPE_DICT);
+            }
+            self.checked((api.PyObject_GenericGetDict)(object, 0))
+                .inspect(|dict| (api.Py_DecRef)(*dict))
+        }
+    }
+
+    /// What the object's own `__dict__` has: no property runs.
+    pub fn attribute(self, object: Object<'py>, name: &CStr) -> Option<Object<'py>> {
+        self.item(self.attributes(object)?, name)
+    }
+
+    pub fn item(self, dict: Object<'py>, key: &CStr) -> Option<Object<'py>> {
+        dict.is_dict().then_some(())?;
+        // SAFETY: it is a dict and the key a C string. A missing key is no error.
+        unsafe { (self.python.api.PyDict_GetItemString)(dict, key.as_ptr()) }
+    }
+
+    /// The keys and values of a dict, and nothing for any other object.
+    pub fn entries(self, dict: Object<'py>) -> impl Iterator<Item = (Object<'py>, Object<'py>)> {
+        let mut position = 0;
+        std::iter::from_fn(move || {
+            let (mut key, mut value) = (None, None);
+            // SAFETY: the function checks that it is a dict, and the position is its own.
+            unsafe { (self.python.api.PyDict_Next)(dict, &mut position, &mut key, &mut value) };
+            key.zip(value)
+        })
+    }
+
+    /// The elements of a tuple or a list, and nothing for any other object.
+    pub fn elements(self, sequence: Object<'py>) -> impl Iterator<Item = Object<'py>> {
+        let api = &self.python.api;
+        let get = if sequence.is(LIST) { api.PyList_GetItem } else { api.PyTuple_GetItem };
+        // SAFETY: both kinds have a length, and the function for the kind gets an index below it.
+        unsafe {
+            let length =
+                if sequence.is(LIST | TUPLE) { read(sequence.address(), layout::SIZE) } else { 0 };
+            (0..length).filter_map(move |index| get(sequence, index))
+        }
+    }
+
+    /// The end of a string, as far as it fits. Empty for any other object.
+    pub fn text<'a>(self, string: Object<'py>, buffer: &'a mut [u8]) -> &'a [u8] {
+        // SAFETY: it is a live string.
+        if string.is(STRING) { unsafe { self.python.text(string.address(), buffer) } } else { &[] }
+    }
+
+    /// The names and values of a frame's variables. Reading `f_locals` instead would make a copy
+    /// that keeps them alive.
+    pub fn variables(self, frame: Frame<'py>) -> impl Iterator<Item = (Object<'py>, Object<'py>)> {
+        let (python, layout) = (self.python, &self.python.layout);
+        let code = python.code_of(frame).filter(|_| !python.frames_outlive_variables).into_iter();
+        // SAFETY: these fields of a code object are tuples, with a name for each slot of its frames.
+        let field = |code: Code<'py>, at: usize| unsafe { read::<Object<'py>>(code.address(), at) };
+        let tuples =
+            code.flat_map(move |code| layout.code_variables.iter().map(move |at| field(code, *at)));
+        tuples.flat_map(move |names| self.elements(names)).enumerate().filter_map(
+            move |(slot, name)| {
+                // SAFETY: the frame is alive. A slot is empty or has a reference, on 3.14 with flags
+                // in its low bits, and so has a cell.
+                unsafe {
+                    let value = Object::at(
+                        read::<usize>(frame.address(), layout.frame_locals + 8 * slot) & !3,
+                    )?;
+                    let is_cell = value.class() == self.bind(python.api.PyCell_Type);
+                    Some((
+                        name,
+                        if is_cell {
+                            read::<Option<_>>(value.address(), layout::CELL_VALUE)?
+                        } else {
+                            value
+                        },
+                    ))
+                }
+            },
+        )
+    }
+
+    /// Has every call of a Python function go to `wrapper`, after giving `keep_real` what ran it
+    /// before. The job sees the same function, with the same code, and no frame more.
+    pub fn wrap(
+        self,
+        function: Object<'py>,
+        wrapper: Vectorcall,
+        keep_real: impl FnOnce(Vectorcall),
+    ) -> Option<()> {
+        (function.class() == self.bind(self.python.api.PyFunction_Type)).then_some(())?;
+        // SAFETY: a function's type says where it keeps this pointer, and the GIL guards it. Where
+        // Python has a setter, that also drops what the interpreter has assumed.
+        unsafe {
+            let offset = read::<usize>(function.class().address(), layout::TYPE_VECTORCALL_OFFSET);
+            keep_real(read::<Option<_>>(function.address(), offset)?);
+            match symbols::global(c"PyFunction_SetVectorcall") {
+                Some(set) => set.function::<unsafe extern "C" fn(Object<'_>, Vectorcall)>()(
+                    function, wrapper,
+                ),
+                None => ((function.address() + offset) as *mut Vectorcall).write(wrapper),
+            }
+        }
+        Some(())
+    }
+
+    /// As [`Self::wrap`], for a function that pybind11 has made.
+    pub fn wrap_builtin(
+        self,
+        function: Object<'py>,
+        wrapper: Builtin,
+        keep_real: impl FnOnce(Builtin),
+    ) -> Option<()> {
+        if !self.is_instance(function, self.bind(self.python.api.PyCFunction_Type)) {
+            return None;
+        }
+        // SAFETY: such a function begins with its `PyMethodDef`, whose second word is the code.
+        // That is writable, since Python's API does not declare it constant, and the GIL guards it.
+        unsafe {
+            let code = (read::<usize>(function.address(), 16) + 8) as *mut Builtin;
+            keep_real(code.read());
+            code.write(wrapper);
+        }
+        Some(())
+    }
+
+    /// The job must not get an exception of ours.
+    pub(super) fn checked(self, result: Option<Object<'py>>) -> Option<Object<'py>> {
+        if result.is_none() {
+            // SAFETY: it only needs the GIL, and no exception was set before.
+            unsafe { (self.python.api.PyErr_Clear)() };
+        }
+        result
+    }
+}

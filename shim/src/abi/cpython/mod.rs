@@ -1,0 +1,20 @@
+//! Reads CPython's frames and objects.
+//!
+//! [`Python`] reads the calling thread's frames, and needs no GIL. Everything else needs a [`Gil`].
+//! A [`Frame`], a [`Code`] and an [`Object`] each carry the lifetime for which they are known to
+//! be alive, so safe code cannot keep one for longer.
+
+pub mod allocator;
+mod api;
+pub mod collector;
+mod gil;
+mod layout;
+mod lines;
+mod object;
+mod python;
+mod references;
+
+pub use gil::{Builtin, Gil, Vectorcall, Weak};
+pub use object::{Kept, Object};
+pub use python::{Code, Frame, Position, Python, Watch};
+pub use references::Buffer;

@@ -1,0 +1,428 @@
+//! Reads the calling thread's Python frames, without the GIL and without allocating.
+//!
+//! That is sound because only a thread itself changes its chain of frames, and it is here. Each
+//! frame keeps its code object alive, and the names in a code object never change.
+
+use std::cell::Cell;
+use std::ffi::{CStr, c_char, c_int};
+use std::marker::PhantomData;
+use std::num::NonZeroUsize;
+use std::ops::Range;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use bytemuck::Zeroable;
+use memshim_trace::context::MAX_NAME_BYTES;
+
+use super::api::Api;
+use super::layout::{self, Layout};
+use super::lines;
+use crate::sys::peek::read;
+use crate::sys::symbols;
+
+pub struct Python {
+    pub(super) layout: Layout,
+    pub(super) api: Api,
+    interpreter: Range<usize>,
+    code_type: usize,
+    this_thread: unsafe extern "C" fn() -> usize,
+    finalizing: unsafe extern "C" fn() -> c_int,
+    /// Python 3.11.0 frees the variables of a frame before it takes the frame off the stack.
+    pub(super) frames_outlive_variables: bool,
+    code_dealloc: unsafe extern "C" fn(usize),
+}
+
+static PYTHON: OnceLock<Python> = OnceLock::new();
+
+/// A frame that stays on its thread's stack for `'a`.
+#[derive(Clone, Copy)]
+pub struct Frame<'a>(NonZeroUsize, PhantomData<&'a Cell<()>>);
+
+/// A code object that stays alive for `'a`. Its names and its lines can be read without the GIL.
+#[derive(Clone, Copy)]
+pub struct Code<'a>(usize, PhantomData<&'a Cell<()>>);
+
+impl Frame<'_> {
+    #[inline(always)]
+    pub fn address(self) -> usize {
+        self.0.get()
+    }
+}
+
+impl Code<'_> {
+    pub fn address(self) -> usize {
+        self.0
+    }
+}
+
+/// The word of a thread's state that changes whenever Python is called again, with its value at
+/// one moment. All zeros watches nothing.
+#[derive(Clone, Copy, Default, Zeroable)]
+pub struct Watch {
+    word: usize,
+    value: usize,
+}
+
+impl Watch {
+    #[inline(always)]
+    pub fn is_set(self) -> bool {
+        self.word != 0
+    }
+
+    /// Whether it is set, and Python has not been called since.
+    ///
+    /// # Safety
+    /// The thread's state is alive.
+    #[inline(always)]
+    pub unsafe fn is_still(self) -> bool {
+        // SAFETY: the word lies in that state.
+        self.is_set() && unsafe { read::<usize>(self.word, 0) == self.value }
+    }
+}
+
+/// Where a frame stands.
+#[derive(Clone, Copy, PartialEq, Eq, Zeroable)]
+pub struct Position {
+    pub code: usize,
+    /// The instruction's offset in bytes, which is even, plus one in a generator.
+    pub offset: i32,
+}
+
+impl Python {
+    #[inline(always)]
+    pub fn get() -> Option<&'static Self> {
+        PYTHON.get()
+    }
+
+    /// The version string of the interpreter that is in the process, if there is one.
+    pub fn version() -> Option<&'static str> {
+        let ask = symbols::global(c"Py_GetVersion")?;
+        // SAFETY: this is the function's declaration. It may be called at any time, and returns a
+        // static string.
+        let version =
+            unsafe { CStr::from_ptr(ask.function::<extern "C" fn() -> *const c_char>()()) };
+        Some(version.to_str().unwrap_or_default())
+    }
+
+    /// Makes [`Self::get`] give the interpreter of this `version`, if its layout is known.
+    pub fn load(version: &str) -> Option<&'static Self> {
+        PYTHON.set(Self::check(version)?).ok()?;
+        Self::get()
+    }
+
+    /// Has `hook` called in place of the function that frees a code object.
+    ///
+    /// # Safety
+    /// `hook` passes its argument to [`Self::free_code`].
+    pub unsafe fn hook_code_dealloc(&self, hook: unsafe extern "C" fn(usize)) {
+        let slot = (self.code_type + layout::TYPE_DEALLOC) as *mut usize;
+        // SAFETY: the slot is in a type object, which is writable and never moves.
+        unsafe { AtomicUsize::from_ptr(slot) }.store(hook as usize, Ordering::Release);
+    }
+
+    /// # Safety
+    /// Python has asked for the code object at `address` to be freed.
+    pub unsafe fn free_code(&self, address: usize) {
+        // SAFETY: this is the function that Python would have called.
+        unsafe { (self.code_dealloc)(address) }
+    }
+
+    /// Asks the main thread to call `function` with the GIL, between two of its instructions.
+    /// Returns false if Python's queue is full.
+    pub fn add_pending_call(
+        &self,
+        function: extern "C" fn(usize) -> c_int,
+        argument: usize,
+    ) -> bool {
+        // SAFETY: any thread may call it, with or without the GIL.
+        unsafe { (self.api.Py_AddPendingCall)(function, argument) == 0 }
+    }
+
+    fn check(version: &str) -> Option<Self> {
+        // SAFETY: every type given is the function's declaration in CPython's headers.
+        // `PyCode_Type` is a type object, which is larger than the offsets read in any build; its
+        // size is checked before more is trusted.
+        unsafe {
+            let layout = layout::of(version)?;
+            let code_type = symbols::global(c"PyCode_Type")?.0;
+            (read::<usize>(code_type, layout::TYPE_BASIC_SIZE) == layout.code_size).then_some(())?;
+            let finalizing =
+                if layout.minor < 13 { c"_Py_IsFinalizing" } else { c"Py_IsFinalizing" };
+            Some(Self {
+                layout,
+                api: Api::look_up()?,
+                interpreter: symbols::extent(c"_PyEval_EvalFrameDefault")?,
+                code_type,
+                this_thread: symbols::global(c"PyGILState_GetThisThreadState")?.function(),
+                finalizing: symbols::global(finalizing)?.function(),
+                frames_outlive_variables: version.starts_with("3.11.0"),
+                code_dealloc: read::<Option<_>>(code_type, layout::TYPE_DEALLOC)?,
+            })
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_finalizing(&self) -> bool {
+        // SAFETY: it only reads a flag, and needs no GIL.
+        unsafe { (self.finalizing)() != 0 }
+    }
+
+    /// Lends `read` the calling thread's innermost frame, and a watch on it. There is no frame
+    /// without Python, nor during the teardown, which frees other threads' states.
+    #[inline(always)]
+    pub fn with_top_frame<T>(read: impl FnOnce(Option<Frame<'_>>, Watch) -> T) -> T {
+        // SAFETY: the thread cannot return to its frames before `read` has returned.
+        let (top, watch) = Self::get().and_then(|python| unsafe { python.top_frame() }).unzip();
+        read(top, watch.unwrap_or_default())
+    }
+
+    /// As [`Self::with_top_frame`], but spares the look-up if the caller has `seen` the frame.
+    #[inline(always)]
+    pub fn with_seen_frame<T>(
+        seen: Option<Frame<'_>>,
+        read: impl FnOnce(Option<Frame<'_>>) -> T,
+    ) -> T {
+        read(Self::get().and_then(|python| match seen {
+            Some(_) if !python.is_finalizing() => seen,
+            // SAFETY: the thread cannot return to its frames before `read` has returned.
+            _ => unsafe { python.top_frame() }.map(|(frame, _)| frame),
+        }))
+    }
+
+    /// # Safety
+    /// The thread does not return to Python during `'a`.
+    #[inline(always)]
+    pub(super) unsafe fn top_frame<'a>(&self) -> Option<(Frame<'a>, Watch)> {
+        if self.is_finalizing() {
+            return None;
+        }
+        // SAFETY: the function needs no GIL, and returns null or this thread's live state.
+        unsafe {
+            let state = NonZeroUsize::new((self.this_thread)())?;
+            let word = state.get() + self.layout.thread_frame;
+            Some((self.frame_of(state)?, Watch { word, value: read(word, 0) }))
+        }
+    }
+
+    /// # Safety
+    /// `state` is this thread's, or another live thread's while this one has the GIL.
+    #[inline(always)]
+    pub(super) unsafe fn frame_of<'a>(&self, state: NonZeroUsize) -> Option<Frame<'a>> {
+        // SAFETY: the caller's promise, and the table's layout.
+        unsafe {
+            let frame = read::<Option<NonZeroUsize>>(state.get(), self.layout.thread_frame)?;
+            match self.layout.cframe_frame {
+                Some(offset) => read::<Option<NonZeroUsize>>(frame.get(), offset)
+                    .map(|frame| Frame(frame, PhantomData)),
+                None => Some(Frame(frame, PhantomData)),
+            }
+        }
+    }
+
+    /// Writes the positions from `top` outwards. Returns how many, and whether that was all.
+    #[inline]
+    pub fn walk(&self, top: Frame<'_>, positions: &mut [Position]) -> (usize, bool) {
+        let layout = &self.layout;
+        let (mut frame, mut count) = (top.0.get(), 0);
+        while frame != 0 {
+            // SAFETY: `frame` is a live frame of this thread, laid out as the table says.
+            let (position, previous) = unsafe {
+                // 3.14 keeps flags in the low bits of a reference.
+                let code = read::<usize>(frame, layout.frame_code) & !3;
+                let position = match &layout.inline_frames {
+                    None => Some(Position {
+                        code,
+                        offset: read::<i32>(frame, layout.frame_instruction) * 2,
+                    }),
+                    Some(inline) => {
+                        let owner = read::<u8>(frame, inline.frame_owner);
+                        let instruction = read::<usize>(frame, layout.frame_instruction);
+                        let offset = instruction.wrapping_sub(code + layout.code_size) as i32;
+                        let offset = offset | i32::from(owner == layout::OWNED_BY_GENERATOR);
+                        (owner < layout::OWNED_BY_INTERPRETER && code != 0)
+                            .then_some(Position { code, offset })
+                    }
+                };
+                (position, read(frame, layout.frame_previous))
+            };
+            if let Some(position) = position {
+                let Some(slot) = positions.get_mut(count) else { return (count, false) };
+                *slot = position;
+                count += 1;
+            }
+            frame = previous;
+        }
+        (count, true)
+    }
+
+    /// A frame's *fingerprint* is one word that changes whenever it moves. This also returns its caller.
+    #[inline(always)]
+    fn fingerprint_of(&self, frame: usize, is_inline: bool) -> (usize, usize) {
+        let Layout { frame_previous, frame_instruction, frame_code, .. } = self.layout;
+        // SAFETY: the frame is alive, and laid out as the table says.
+        unsafe {
+            let fingerprint = match is_inline {
+                true => read::<usize>(frame, frame_instruction),
+                false => {
+                    read::<usize>(frame, frame_code)
+                        ^ (read::<u32>(frame, frame_instruction) as usize) << 44
+                }
+            };
+            (fingerprint, read(frame, frame_previous))
+        }
+    }
+
+    /// Notes where each frame stands, and returns how many there are, if there is room for all.
+    #[inline]
+    pub fn take_fingerprints(&self, top: Frame<'_>, fingerprints: &mut [usize]) -> Option<usize> {
+        let mut frame = top.0.get();
+        fingerprints
+            .iter_mut()
+            .position(|fingerprint| {
+                (*fingerprint, frame) =
+                    self.fingerprint_of(frame, self.layout.inline_frames.is_some());
+                frame == 0
+            })
+            .map(|last| last + 1)
+    }
+
+    /// Compares the frames with their fingerprints, which takes a fifth of the time of a walk. If the
+    /// callers of `top` have not moved, returns the fingerprint of `top`.
+    #[inline(always)]
+    pub fn top_fingerprint(&self, top: Frame<'_>, fingerprints: &[usize]) -> Option<usize> {
+        match self.layout.inline_frames {
+            Some(_) => self.compare::<true>(top, fingerprints),
+            None => self.compare::<false>(top, fingerprints),
+        }
+    }
+
+    #[inline(always)]
+    fn compare<const IS_INLINE: bool>(
+        &self,
+        top: Frame<'_>,
+        fingerprints: &[usize],
+    ) -> Option<usize> {
+        let (top_fingerprint, mut frame) = self.fingerprint_of(top.0.get(), IS_INLINE);
+        for known in fingerprints.get(1..)? {
+            let fingerprint;
+            (fingerprint, frame) = self.fingerprint_of(NonZeroUsize::new(frame)?.get(), IS_INLINE);
+            (fingerprint == *known).then_some(())?;
+        }
+        (frame == 0).then_some(top_fingerprint)
+    }
+
+    /// `top` and its callers.
+    pub fn frames<'a>(&self, top: Option<Frame<'a>>) -> impl Iterator<Item = Frame<'a>> + use<'a> {
+        let previous = self.layout.frame_previous;
+        // SAFETY: each is a live frame, laid out as the table says.
+        std::iter::successors(top, move |frame| unsafe {
+            read::<Option<NonZeroUsize>>(frame.0.get(), previous)
+                .map(|frame| Frame(frame, PhantomData))
+        })
+    }
+
+    /// `None` for a frame of the interpreter's own.
+    pub fn code_of<'a>(&self, frame: Frame<'a>) -> Option<Code<'a>> {
+        let mut position = [Position { code: 0, offset: 0 }];
+        self.walk(frame, &mut position);
+        // SAFETY: the frame is alive.
+        let code = unsafe { read::<usize>(frame.0.get(), self.layout.frame_code) } & !3;
+        let [position] = position;
+        // SAFETY: a frame holds a reference to what it runs.
+        (code != 0 && position.code == code).then(|| unsafe { self.code_at(code) })?
+    }
+
+    /// The machine code of the interpreter's loop.
+    pub fn interpreter(&self) -> &Range<usize> {
+        &self.interpreter
+    }
+
+    /// `None` if the object at `address` is no code object.
+    ///
+    /// # Safety
+    /// An object lies at `address` for `'a`.
+    pub unsafe fn code_at<'a>(&self, address: usize) -> Option<Code<'a>> {
+        // SAFETY: every object has a type.
+        let class = unsafe { read::<usize>(address, layout::OBJECT_TYPE) };
+        (class == self.code_type).then_some(Code(address, PhantomData))
+    }
+
+    /// The line at a [`Position::offset`] in `code`. It is `None` for a frame that Python itself
+    /// would not show, because it is still being set up.
+    pub fn line(&self, Code(code, _): Code<'_>, offset: i32) -> Option<u32> {
+        let (offset, in_generator) = (offset & !1, offset & 1 == 1);
+        // SAFETY: the code object is alive, and so is its line table, which is a `bytes` object.
+        unsafe {
+            let inline = self.layout.inline_frames.as_ref().filter(|_| !in_generator);
+            if inline
+                .is_some_and(|inline| offset < 2 * read::<i32>(code, inline.code_first_traceable))
+            {
+                return None;
+            }
+            let first_line = read::<i32>(code, self.layout.code_first_line);
+            let table = read::<usize>(code, self.layout.code_line_table);
+            let table = std::slice::from_raw_parts(
+                (table + layout::BYTES_DATA) as *const u8,
+                read(table, layout::SIZE),
+            );
+            let line = match self.layout.minor {
+                _ if offset < 0 => Some(first_line),
+                10 => lines::line_in_pairs(table, first_line, offset),
+                _ => lines::line_in_locations(table, first_line, offset),
+            };
+            Some(line.unwrap_or(0).max(0) as u32)
+        }
+    }
+
+    /// Maps the file, name and qualified name of a live code object.
+    pub fn names<T>(&self, Code(code, _): Code<'_>, mut each: impl FnMut(&[u8]) -> T) -> [T; 3] {
+        let Layout { code_file, code_name, code_qualified_name, .. } = self.layout;
+        let mut buffer = [0; MAX_NAME_BYTES];
+        [code_file, code_name, code_qualified_name].map(|field| {
+            // SAFETY: the code object is alive, and these three fields are strings.
+            each(unsafe { self.text(read(code, field), &mut buffer) })
+        })
+    }
+
+    /// The end of a string, as the bytes that it would be in a file name.
+    ///
+    /// # Safety
+    /// `string` is a live `str`.
+    pub(super) unsafe fn text<'a>(&self, string: usize, buffer: &'a mut [u8]) -> &'a [u8] {
+        // SAFETY: the fields are those of every string. Its state says how wide a character is
+        // and where they lie, and only `length` of them are read.
+        let characters = unsafe {
+            let state = read::<u32>(string, layout::STRING_STATE);
+            let (width, compact, ascii) =
+                (state as usize >> 2 & 7, state & 32 != 0, state & 64 != 0);
+            let data = match (compact, ascii) {
+                (true, true) => string + self.layout.ascii_text,
+                (true, false) => string + self.layout.other_text,
+                (false, _) => read(string, self.layout.other_text),
+            };
+            let length = if data == 0 { 0 } else { read::<usize>(string, layout::STRING_LENGTH) };
+            (0..length).map(move |index| match width {
+                1 => u32::from(read::<u8>(data, index)),
+                2 => u32::from(read::<u16>(data, index * 2)),
+                _ => read::<u32>(data, index * 4),
+            })
+        };
+        let mut start = buffer.len();
+        for character in characters.rev() {
+            let mut encoded = [0; 4];
+            let bytes = match char::from_u32(character) {
+                Some(character) => character.encode_utf8(&mut encoded).as_bytes(),
+                // A surrogate stands for a byte of a file name that was not UTF-8.
+                None => &[character as u8],
+            };
+            let Some(slot) =
+                start.checked_sub(bytes.len()).and_then(|from| buffer.get_mut(from..start))
+            else {
+                break;
+            };
+            slot.copy_from_slice(bytes);
+            start -= bytes.len();
+        }
+        buffer.get(start..).unwrap_or_default()
+    }
+}

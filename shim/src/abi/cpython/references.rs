@@ -1,0 +1,236 @@
+//! What an object refers to, and what it is made of, read as the collector reads it.
+//!
+//! Nothing here changes a count of references, so no page that a fork has shared gets copied.
+
+use std::ffi::{CStr, c_char, c_int};
+
+use super::object::{CLASS, LIST, Object, STRING, TUPLE};
+use super::{Frame, Gil, collector, layout};
+use crate::sys::peek::{read, try_word};
+
+const IMMUTABLE: u64 = 1 << 8;
+const MADE_AT_RUN_TIME: u64 = 1 << 9;
+const TRACKED: u64 = 1 << 14;
+/// With either, two more words come before the collector's header.
+const MANAGED_DICT_OR_WEAKREFS: u64 = 1 << 3 | 1 << 4;
+
+/// `T_OBJECT` and `T_OBJECT_EX`.
+const OBJECT_MEMBERS: [c_int; 2] = [6, 16];
+
+/// Where these keep their contents. The fields are part of CPython's and NumPy's binary interfaces.
+const LIST_ITEMS: usize = 24;
+const BYTEARRAY_BYTES: usize = 32;
+const DICT_KEYS: usize = 32;
+const ARRAY_DATA: usize = 16;
+const ARRAY_BASE: usize = 48;
+
+/// Memory that an object has beside its own block. Its size is a guess.
+pub struct Buffer {
+    pub address: usize,
+    pub bytes: usize,
+}
+
+impl<'py> Object<'py> {
+    fn field(self, offset: usize, has_it: bool) -> Option<usize> {
+        // SAFETY: each caller below has checked that the object is of the kind that has the field.
+        has_it.then(|| unsafe { read(self.address(), offset) })
+    }
+
+    /// The number of a dict's entries, and 0 for any other object.
+    pub fn dict_length(self) -> usize {
+        self.field(layout::SIZE, self.is_dict()).unwrap_or(0)
+    }
+
+    /// The items of a list, or the table of a dict.
+    pub fn table_buffer(self) -> Option<Buffer> {
+        let (offset, entry_bytes) = if self.is_dict() { (DICT_KEYS, 64) } else { (LIST_ITEMS, 16) };
+        let has_table = self.is_dict() || self.is(LIST);
+        let bytes = entry_bytes * self.field(layout::SIZE, has_table)?;
+        Some(Buffer { address: self.field(offset, has_table)?, bytes })
+    }
+
+    pub fn bytearray_buffer(self) -> Option<Buffer> {
+        let address = self.field(BYTEARRAY_BYTES, self.is_a(c"bytearray"))?;
+        Some(Buffer { address, bytes: self.field(layout::SIZE, true)? })
+    }
+
+    /// For a NumPy array: the address of its data, and the object that owns that if it does not.
+    pub fn array_data(self) -> Option<(usize, Option<Self>)> {
+        let data = self.field(ARRAY_DATA, self.is_a(c"numpy.ndarray"))?;
+        Some((data, Self::if_sound(self.field(ARRAY_BASE, true)?)))
+    }
+
+    /// For a reference that is read out of another library's structure, and so is checked.
+    fn if_sound(address: usize) -> Option<Self> {
+        let class = try_word(Some(address).filter(|address| *address != 0)?, layout::OBJECT_TYPE)?;
+        let flags = try_word(try_word(class, layout::OBJECT_TYPE)?, layout::TYPE_FLAGS)?;
+        // SAFETY: its type's type is a class of classes, as only an object's is.
+        (flags as u64 & CLASS != 0).then(|| unsafe { Self::at(address) })?
+    }
+
+    /// Only one reference leads to it, so a search cannot come to it twice.
+    #[inline]
+    pub fn is_exclusive(self) -> bool {
+        // SAFETY: every object begins with its count, which since 3.12 is the lower half.
+        unsafe { read::<u32>(self.address(), 0) == 1 }
+    }
+
+    /// Its class was written in Python.
+    pub fn is_instance_of_python(self) -> bool {
+        self.is(MADE_AT_RUN_TIME) && !self.is(IMMUTABLE)
+    }
+
+    /// A list, tuple, deque, set or the like.
+    pub fn is_collection(self) -> bool {
+        // SAFETY: a type has this field, and the first of its functions gives the length.
+        let has_length = || unsafe {
+            let functions = read::<usize>(self.class().address(), layout::TYPE_AS_SEQUENCE);
+            functions != 0 && read::<usize>(functions, 0) != 0
+        };
+        self.is(LIST | TUPLE) || !self.is_instance_of_python() && has_length()
+    }
+
+    /// Where its block begins.
+    #[inline]
+    pub fn block(self) -> usize {
+        let headers = usize::from(self.is(TRACKED))
+            + usize::from(self.is(TRACKED) && self.is(MANAGED_DICT_OR_WEAKREFS));
+        self.address() - headers * collector::HEADER_BYTES
+    }
+
+    /// The rough size of the object's own block.
+    #[inline]
+    pub fn bytes(self) -> usize {
+        let class = self.class().address();
+        // SAFETY: a type has both sizes. An object with items, and a string, says how many.
+        unsafe {
+            let item_bytes =
+                if self.is(STRING) { 2 } else { read::<usize>(class, layout::TYPE_ITEM_SIZE) };
+            let items = if item_bytes == 0 {
+                0
+            } else {
+                read::<isize>(self.address(), layout::SIZE).unsigned_abs()
+            };
+            read::<usize>(class, layout::TYPE_BASIC_SIZE)
+                .saturating_add(items.saturating_mul(item_bytes))
+        }
+    }
+
+    /// The hash of a string that is a key. `None` for any other object.
+    pub fn key_hash(self) -> Option<u64> {
+        // SAFETY: a string has this field.
+        self.is(STRING).then(|| unsafe { read(self.address(), layout::STRING_HASH) })
+    }
+
+    /// Its class, then the classes whose layout that extends.
+    fn classes(self) -> impl Iterator<Item = Self> {
+        // SAFETY: a type has this field, and keeps its base alive.
+        std::iter::successors(Some(self.class()), |class| unsafe {
+            read(class.address(), layout::TYPE_BASE)
+        })
+    }
+
+    /// Whether one of its classes, written in C, has this full name.
+    pub fn is_a(self, name: &CStr) -> bool {
+        // SAFETY: every type has a name and flags.
+        self.classes().any(|class| unsafe {
+            let flags = read::<u64>(class.address(), layout::TYPE_FLAGS);
+            (flags & MADE_AT_RUN_TIME == 0 || flags & IMMUTABLE != 0)
+                && CStr::from_ptr(read(class.address(), layout::TYPE_NAME)) == name
+        })
+    }
+
+    /// The names and addresses of the entries of a table that each of its classes may have.
+    fn table(self, field: usize, entry_bytes: usize) -> impl Iterator<Item = (&'py CStr, usize)> {
+        self.classes().flat_map(move |class| {
+            // SAFETY: the field is null or an array of entries that begin with a name, and the
+            // last has none. It lives as long as the class.
+            unsafe {
+                let table = read::<usize>(class.address(), field);
+                (table..).step_by(entry_bytes).map_while(move |entry| {
+                    let name = (table != 0)
+                        .then(|| read::<*const c_char>(entry, 0))
+                        .filter(|name| !name.is_null())?;
+                    Some((CStr::from_ptr(name), entry))
+                })
+            }
+        })
+    }
+
+    /// The name of the slot in which it has `value`.
+    pub fn slot_with(self, value: Self) -> Option<&'py CStr> {
+        let has_value = |(_, member): &(_, usize)| {
+            // SAFETY: a `PyMemberDef` has a kind and then an offset, which lies within the object.
+            unsafe {
+                let offset = read::<isize>(*member, 16);
+                OBJECT_MEMBERS.contains(&read(*member, 8))
+                    && offset > 0
+                    && read::<usize>(self.address(), offset as usize) == value.address()
+            }
+        };
+        self.table(layout::TYPE_MEMBERS, 40).find(has_value).map(|(name, _)| name)
+    }
+}
+
+impl<'py> Gil<'py> {
+    /// Whether the object can refer to others.
+    #[inline]
+    pub fn is_container(self, object: Object<'py>) -> bool {
+        // SAFETY: the object is alive.
+        object.is(TRACKED)
+            && (!object.is_class() || unsafe { (self.python.api.PyObject_IS_GC)(object) } != 0)
+    }
+
+    /// Passes what a container refers to to `visit`, for as long as that returns true.
+    pub fn traverse(self, object: Object<'py>, mut visit: &mut dyn FnMut(Object<'py>) -> bool) {
+        type Visit<'a, 'py> = &'a mut dyn FnMut(Object<'py>) -> bool;
+        type Traverse<'py> = unsafe extern "C" fn(
+            Object<'py>,
+            extern "C" fn(Option<Object<'py>>, &mut Visit<'_, 'py>) -> c_int,
+            &mut Visit<'_, 'py>,
+        ) -> c_int;
+
+        extern "C" fn each<'py>(object: Option<Object<'py>>, visit: &mut Visit<'_, 'py>) -> c_int {
+            object.is_some_and(|object| !visit(object)).into()
+        }
+
+        // SAFETY: the collector may make this call for any container that it tracks, whenever
+        // Python code can run. Such a one has a link in its header. A tuple is sound without.
+        unsafe {
+            let traverse =
+                read::<Option<Traverse<'py>>>(object.class().address(), layout::TYPE_TRAVERSE);
+            let is_tracked = || {
+                object.is(TUPLE)
+                    || read::<usize>(object.address() - collector::HEADER_BYTES, 0) != 0
+            };
+            if let Some(traverse) = traverse.filter(|_| self.is_container(object) && is_tracked()) {
+                traverse(object, each, &mut visit);
+            }
+        }
+    }
+
+    /// The innermost frame of each thread. The others stand still, since we have the GIL.
+    pub fn threads(self) -> impl Iterator<Item = Frame<'py>> {
+        let api = &self.python.api;
+        // SAFETY: a thread that runs Python leaves this list only while it has the GIL.
+        unsafe {
+            let first = (api.PyInterpreterState_ThreadHead)((api.PyInterpreterState_Get)());
+            std::iter::successors(first, |state| (api.PyThreadState_Next)(*state))
+                .filter_map(move |state| self.python.frame_of(state))
+        }
+    }
+
+    /// The names and dicts of all modules.
+    pub fn modules(self) -> impl Iterator<Item = (Object<'py>, Object<'py>)> {
+        let api = &self.python.api;
+        // SAFETY: it only needs the GIL. A module has its dict right behind its header.
+        unsafe {
+            let all =
+                (api.PyImport_GetModuleDict)().into_iter().flat_map(move |all| self.entries(all));
+            let modules = all
+                .filter(move |(_, module)| self.is_instance(*module, self.bind(api.PyModule_Type)));
+            modules
+                .filter_map(|(name, module)| Some((name, read::<Option<_>>(module.address(), 16)?)))
+        }
+    }
+}

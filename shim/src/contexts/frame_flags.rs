@@ -1,0 +1,64 @@
+//! What a Python frame tells about the work in progress.
+
+use bytemuck::Zeroable;
+use memshim_trace::context::{ContextId, MAX_CONTEXTS};
+use memshim_trace::origin::is_user_file;
+
+use crate::abi::cpython::{Code, Python};
+
+/// The frame is the user's own code.
+pub const USER: u32 = 1 << 31;
+/// The frame calls autograd's engine.
+pub const ENTERS_AUTOGRAD: u32 = 1 << 30;
+/// The frame, or one of its callers, is the step of an optimizer or of a gradient scaler.
+pub const STEPPING: u32 = 1 << 29;
+
+const FLAGS: u32 = USER | ENTERS_AUTOGRAD | STEPPING;
+const _: () = assert!(MAX_CONTEXTS < STEPPING);
+
+/// A context with the flags of its innermost frame, in one word for the cache's sake.
+#[derive(Clone, Copy, PartialEq, Eq, Zeroable)]
+pub struct Node(u32);
+
+impl Node {
+    #[inline(always)]
+    pub fn plain(context: ContextId) -> Self {
+        Self(context.0)
+    }
+
+    /// A frame with `flags` that this one has called.
+    pub fn callee(self, context: ContextId, flags: u32) -> Self {
+        Self(context.0 | flags | self.0 & STEPPING)
+    }
+
+    #[inline(always)]
+    pub fn context(self) -> ContextId {
+        ContextId(self.0 & !FLAGS)
+    }
+
+    #[inline(always)]
+    pub fn is(self, flags: u32) -> bool {
+        self.0 & flags != 0
+    }
+}
+
+/// The ends of file names, the functions in them, and their flag.
+const FLAGGED_FUNCTIONS: [(&str, &[&str], u32); 4] = [
+    ("torch/autograd/graph.py", &["_engine_run_backward"], ENTERS_AUTOGRAD),
+    ("torch/autograd/__init__.py", &["backward", "grad"], ENTERS_AUTOGRAD),
+    ("amp/grad_scaler.py", &["step"], STEPPING),
+    // The wrapper that torch puts around every optimizer's `step`, the user's own too.
+    ("torch/optim/optimizer.py", &["wrapper"], STEPPING),
+];
+
+pub fn of(python: &Python, code: Code<'_>) -> u32 {
+    let [(is_users, in_file, _), (_, _, is_named), _] = python.names(code, |text| {
+        let in_file = FLAGGED_FUNCTIONS.map(|(file, ..)| text.ends_with(file.as_bytes()));
+        let is_named =
+            FLAGGED_FUNCTIONS.map(|(_, names, _)| names.iter().any(|name| text == name.as_bytes()));
+        (is_user_file(text), in_file, is_named)
+    });
+    let matches = in_file.into_iter().zip(is_named).zip(FLAGGED_FUNCTIONS);
+    let found = matches.filter(|((in_file, is_named), _)| *in_file && *is_named);
+    found.fold(if is_users { USER } else { 0 }, |flags, (_, (.., more))| flags | more)
+}

@@ -1,0 +1,23 @@
+//! Finds where the program is. A *context* is a path in a tree: Python frames, then the module,
+//! then the operator, and at times native frames. Events name a context by its id.
+
+pub mod backward;
+pub mod block_flags;
+mod cache;
+mod edges;
+mod frame_flags;
+mod locator;
+pub mod native;
+pub mod operators;
+pub mod pending_call;
+pub mod steps;
+pub mod table;
+
+pub use cache::Cache;
+pub use locator::Locator;
+
+/// Call it on each thread that goes on in a fork child, where the parent's ids mean nothing.
+pub fn forget_parents_ids() {
+    operators::state().forget_contexts();
+    backward::state().last_maker.take();
+}

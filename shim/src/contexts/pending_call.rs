@@ -1,0 +1,57 @@
+//! Has Python's main thread run a holder scan, once the recorder has asked for one.
+//!
+//! A hook may run at any point, where Python's objects cannot be read. So it only queues a pending
+//! call, which the interpreter makes between two instructions.
+
+use std::ffi::c_int;
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::abi::cpython::{Gil, Python};
+use crate::sys::errno;
+use crate::writer::{ProcessLocal, Recording};
+
+type Scan = fn(Gil<'_>) -> Option<()>;
+
+static SCAN: OnceLock<Scan> = OnceLock::new();
+
+/// Python has been asked to make the call, and has not made it yet.
+static IS_QUEUED: ProcessLocal<AtomicBool> = ProcessLocal::new();
+
+/// `scan` must neither run Python code nor give up the GIL.
+pub fn install(scan: Scan) {
+    _ = SCAN.set(scan);
+}
+
+#[inline(always)]
+pub fn is_needed(recording: &'static Recording) -> bool {
+    recording.file.has_scan_request() && !IS_QUEUED.get(recording).load(Relaxed)
+}
+
+/// Call it where the thread has a Python stack.
+#[inline(always)]
+pub(super) fn queue_if_needed(python: &Python, recording: &'static Recording) {
+    if is_needed(recording) {
+        queue(python, IS_QUEUED.get(recording));
+    }
+}
+
+#[cold]
+fn queue(python: &Python, is_queued: &'static AtomicBool) {
+    extern "C" fn pending(is_queued: usize) -> c_int {
+        // SAFETY: Python makes pending calls with the GIL, and the argument is the static flag.
+        unsafe {
+            Gil::with(|gil| SCAN.get()?(gil));
+            (*(is_queued as *const AtomicBool)).store(false, Relaxed);
+        }
+        0
+    }
+
+    let _errno = errno::Keep::new();
+    if !is_queued.swap(true, Relaxed)
+        && !python.add_pending_call(pending, std::ptr::from_ref(is_queued) as usize)
+    {
+        is_queued.store(false, Relaxed);
+    }
+}

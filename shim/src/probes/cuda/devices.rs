@@ -1,0 +1,102 @@
+//! What this process knows of its GPUs, and what it may safely ask the driver about them.
+
+use std::ffi::{CStr, c_int};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::status::{SUCCESS, Status};
+use crate::record;
+use crate::run::Process;
+use crate::sys::loader;
+use crate::sys::symbols::Lazy;
+use crate::writer::ProcessLocal;
+
+/// Part of the driver's file name, and of no runtime's.
+pub const DRIVER_LIBRARY: &str = "libcuda.so";
+
+#[derive(Default)]
+struct Devices {
+    /// One for each of the 256 indices. `Default` is implemented only for arrays of up to 32.
+    all: [[Device; 32]; 8],
+    has_expandable_segments: AtomicBool,
+}
+
+#[derive(Default)]
+struct Device {
+    /// It has given this process memory, and so has a context.
+    is_used: AtomicBool,
+    is_identified: AtomicBool,
+}
+
+fn devices() -> Option<&'static Devices> {
+    static DEVICES: ProcessLocal<Devices> = ProcessLocal::new();
+    Some(DEVICES.get(&Process::current()?.recording))
+}
+
+fn state_of(device: u8) -> Option<&'static Device> {
+    devices()?.all.as_flattened().get(usize::from(device))
+}
+
+/// Call it when `device` has given this process memory.
+pub fn mark_used(device: u8) {
+    state_of(device).inspect(|state| state.is_used.store(true, Relaxed));
+    identify_once(device);
+}
+
+pub fn has_context(device: u8) -> bool {
+    state_of(device).is_some_and(|state| state.is_used.load(Relaxed))
+}
+
+pub fn mark_expandable_segments() {
+    devices().inspect(|devices| devices.has_expandable_segments.store(true, Relaxed));
+}
+
+pub fn has_expandable_segments() -> bool {
+    devices().is_some_and(|devices| devices.has_expandable_segments.load(Relaxed))
+}
+
+/// Tells the recorder which GPU to ask NVML about.
+pub fn identify_once(device: u8) {
+    if state_of(device).is_some_and(|state| !state.is_identified.swap(true, Relaxed)) {
+        identify(device);
+    }
+}
+
+/// The device of the calling thread's context, if it has one.
+pub fn current_device() -> Option<u8> {
+    static GET_DEVICE: Lazy = Lazy::new();
+    let (get_device, mut device) =
+        (GET_DEVICE.get(|| loader::hinted(c"cuCtxGetDevice", DRIVER_LIBRARY))?, -1);
+    // SAFETY: this is the function's signature, and `device` is valid to write.
+    unsafe { get_device.function::<unsafe extern "C" fn(*mut c_int) -> Status>()(&mut device) };
+    u8::try_from(device).ok()
+}
+
+/// Records which GPU `device` is. The driver's own answer holds whatever `CUDA_VISIBLE_DEVICES`
+/// and `CUDA_DEVICE_ORDER` say. Neither call needs a context.
+fn identify(device: u8) -> Option<()> {
+    let find = |name| loader::hinted(name, DRIVER_LIBRARY);
+    // The second form tells the slices of a GPU apart.
+    let (get_uuid, get_name) = (
+        find(c"cuDeviceGetUuid_v2").or_else(|| find(c"cuDeviceGetUuid"))?,
+        find(c"cuDeviceGetName")?,
+    );
+    let (mut uuid, mut name) = ([0; 16], [0u8; 128]);
+    // SAFETY: these are the signatures, and each buffer has the size that is expected or given.
+    let statuses = unsafe {
+        [
+            get_uuid.function::<unsafe extern "C" fn(*mut [u8; 16], c_int) -> Status>()(
+                &mut uuid,
+                device.into(),
+            ),
+            get_name.function::<unsafe extern "C" fn(*mut u8, c_int, c_int) -> Status>()(
+                name.as_mut_ptr(),
+                127,
+                device.into(),
+            ),
+        ]
+    };
+    let name = CStr::from_bytes_until_nul(&name).ok().filter(|_| statuses == [SUCCESS; 2])?;
+    record::identify_gpu(device, uuid, name.to_bytes());
+    Some(())
+}

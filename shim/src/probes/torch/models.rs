@@ -1,0 +1,367 @@
+//! Names a model's modules, and counts their parameters and buffers.
+//!
+//! A *part* is the context that stands for one module, by its path in its model. A *pass* is a call
+//! of a module from outside any other.
+//!
+//! A count is taken when a module is first called from outside any other, and again now and
+//! then, since a model may be moved, grown or filled in lazily.
+
+use std::hash::BuildHasher;
+use std::time::{Duration, Instant};
+
+use memshim_trace::Map;
+use memshim_trace::context::{ContextId, Label};
+use memshim_trace::event::{Event, Note};
+use memshim_trace::module::{ModuleInfo, Size, Weight};
+use memshim_trace::shape::Shape;
+
+use crate::abi::cpython::{Gil, Object, Weak};
+use crate::abi::torch::Classes;
+use crate::abi::torch::tensor::Tensor;
+use crate::contexts::{operators, table};
+use crate::record;
+use crate::sys::allocator::{push, reserve};
+use crate::sys::memory::Copier;
+
+const MAX_DEPTH: usize = 64;
+/// The most modules, and the most tensors, of one count.
+const MAX_ENTRIES: usize = 1 << 18;
+const PERIOD: Duration = Duration::from_secs(2);
+
+/// All counts may take this long, and a hundredth of the time since the first.
+const ALLOWANCE: Duration = Duration::from_millis(200);
+
+#[derive(Default)]
+pub struct Models {
+    /// Calls of a module from outside any other.
+    pub passes: u64,
+    rounds: u64,
+    /// By address. An entry outlives its module, and its weak reference says when it has.
+    known: Map<usize, Known>,
+    parts: Map<ContextId, Recorded>,
+    began: Option<Instant>,
+    spent: Duration,
+    /// The count in progress: its tensors in order, and by object, where each was last.
+    weights: Vec<Counted>,
+    places: Map<usize, usize>,
+}
+
+struct Known {
+    weak: Weak,
+    part: ContextId,
+    /// The address of the whole model.
+    root: usize,
+}
+
+/// What has been recorded of a part, which may be one module after another.
+#[derive(Default)]
+pub struct Recorded {
+    pub first_pass: Option<u64>,
+    /// A hash.
+    pub shapes: Option<u64>,
+    size: Option<Size>,
+    rounds: u64,
+    /// Of a whole model: its module's address, its passes, its last count and a hash of its tensors.
+    owner: usize,
+    passes: u64,
+    counted: Option<(Instant, u64)>,
+}
+
+struct Counted {
+    /// The address of its data, and its shape, where those could be read.
+    data: Option<usize>,
+    shape: Option<Shape>,
+    module: ContextId,
+    is_parameter: bool,
+    /// Where the same tensor came up before.
+    earlier: Option<usize>,
+}
+
+/// The work of one count.
+struct Walk<'py> {
+    gil: Gil<'py>,
+    /// Another thread may be giving a parameter a new storage, which needs no GIL.
+    memory: Copier,
+    root: usize,
+    /// A model that is new takes its modules over from any other.
+    is_new: bool,
+    path: [Option<Object<'py>>; MAX_DEPTH],
+    visits: usize,
+}
+
+fn children<'py>(
+    gil: Gil<'py>,
+    module: Object<'py>,
+) -> impl Iterator<Item = (Object<'py>, Object<'py>)> {
+    let entries =
+        gil.attribute(module, c"_modules").into_iter().flat_map(move |all| gil.entries(all));
+    entries.filter(move |(_, child)| Classes::is_module(gil, *child))
+}
+
+/// `torch.compile` wraps a model in a module that the user never wrote.
+fn unwrapped<'py>(gil: Gil<'py>, module: Object<'py>) -> Object<'py> {
+    let inner = gil.attribute(module, c"_modules").and_then(|all| gil.item(all, c"_orig_mod"));
+    inner.filter(|inner| Classes::is_module(gil, *inner)).unwrap_or(module)
+}
+
+/// How far below `outer` the module lies.
+fn depth_in(
+    gil: Gil<'_>,
+    outer: Object<'_>,
+    module: Object<'_>,
+    visits: &mut usize,
+    depth: usize,
+) -> Option<usize> {
+    *visits = visits.checked_sub(1).filter(|_| depth < MAX_DEPTH)?;
+    if outer == module {
+        return Some(depth);
+    }
+    children(gil, outer).find_map(|(_, child)| depth_in(gil, child, module, visits, depth + 1))
+}
+
+/// The whole model that `module` is part of. It need never be called itself: Lightning and
+/// `generate` call its methods. But then one of the callers has it in a variable.
+fn root_of<'py>(gil: Gil<'py>, module: Object<'py>) -> Object<'py> {
+    let locals = gil.own_frames().flat_map(|frame| gil.variables(frame));
+    let globals = gil.module(c"__main__").and_then(|main| gil.attributes(main));
+    let values =
+        locals.chain(globals.into_iter().flat_map(|all| gil.entries(all))).map(|(_, value)| value);
+    let mut visits = MAX_ENTRIES;
+    let outer = values.filter(|value| Classes::is_module(gil, *value));
+    let depths =
+        outer.filter_map(|outer| Some((depth_in(gil, outer, module, &mut visits, 0)?, outer)));
+    depths.max_by_key(|(depth, _)| *depth).map_or(module, |(_, outer)| outer)
+}
+
+impl Models {
+    fn alive(&self, gil: Gil<'_>, address: usize) -> Option<&Known> {
+        self.known.get(&address).filter(|known| gil.points_to(&known.weak, address))
+    }
+
+    #[inline]
+    pub fn part_of(&self, gil: Gil<'_>, module: Object<'_>) -> Option<ContextId> {
+        self.alive(gil, module.address()).map(|known| known.part)
+    }
+
+    pub fn recorded(&mut self, part: ContextId) -> Option<&mut Recorded> {
+        reserve(&mut self.parts, usize::MAX)?;
+        Some(self.parts.entry(part).or_default())
+    }
+
+    /// Call it when a pass has returned. Of the models that a round goes through, one ends it.
+    pub fn ends_a_round(&mut self, part: ContextId) -> Option<bool> {
+        let rounds = self.rounds;
+        let recorded = self
+            .recorded(part)
+            .filter(|recorded| recorded.size.is_none_or(|size| size.parameters > 0))?;
+        recorded.rounds = rounds.max(recorded.rounds + 1);
+        self.rounds = recorded.rounds;
+        Some(self.rounds > rounds)
+    }
+
+    /// Call it as a pass through `module` begins. It counts the model if that is due.
+    pub fn count_if_due(&mut self, gil: Gil<'_>, module: Object<'_>) -> Option<()> {
+        let now = Instant::now();
+        let root = self.alive(gil, module.address()).map(|known| known.root);
+        let root = root.and_then(|root| Some((root, self.alive(gil, root)?.part)));
+        if let Some((_, part)) = root {
+            let recorded = self.recorded(part)?;
+            recorded.passes += 1;
+            let is_recent = recorded.counted.is_some_and(|(at, _)| now - at < PERIOD);
+            (recorded.passes.is_power_of_two() || !is_recent).then_some(())?;
+        } else if !operators::state().is_empty()
+            && gil.without_gc(|| gil.attribute(module, c"_graph").is_some())
+        {
+            // A graph that the compiler has made is no model.
+            return None;
+        }
+        (self.spent < ALLOWANCE + (now - *self.began.get_or_insert(now)) / 100).then_some(())?;
+        let _errno = crate::sys::errno::Keep::new();
+        gil.without_gc(|| match root {
+            // SAFETY: its weak reference has just shown that it is alive.
+            Some((root, part)) => self.count(gil, unsafe { Object::at(root) }?, part, false),
+            None => self.adopt(gil, root_of(gil, module)),
+        });
+        self.spent += now.elapsed();
+        Some(())
+    }
+
+    /// Gives a model the first name of its class that no live model has.
+    fn adopt(&mut self, gil: Gil<'_>, root: Object<'_>) -> Option<()> {
+        if self.known.len() == self.known.capacity() {
+            let dead =
+                self.known.extract_if(|address, known| !gil.points_to(&known.weak, *address));
+            dead.for_each(|(_, known)| gil.stop_watching(known.weak));
+        }
+        let inner = unwrapped(gil, root);
+        for number in 1..=1024u32 {
+            let mut digits = std::io::Cursor::new([0; 4]);
+            std::io::Write::write_fmt(&mut digits, format_args!("{number}")).ok()?;
+            let name = digits.get_ref().get(..digits.position() as usize)?;
+            let part = define(ContextId::ROOT, name, inner)?;
+            let owner = self.recorded(part)?.owner;
+            if owner == inner.address()
+                || self.alive(gil, owner).is_none_or(|known| known.part != part)
+            {
+                let recorded = self.recorded(part)?;
+                (recorded.owner, recorded.passes) = (inner.address(), 1);
+                return self.count(gil, root, part, true);
+            }
+        }
+        None
+    }
+
+    fn count(
+        &mut self,
+        gil: Gil<'_>,
+        root: Object<'_>,
+        part: ContextId,
+        is_new: bool,
+    ) -> Option<()> {
+        self.weights.clear();
+        self.places.clear();
+        let address = unwrapped(gil, root).address();
+        let memory = Copier::new()?;
+        self.visit(
+            &mut Walk { gil, memory, root: address, is_new, path: [None; _], visits: 0 },
+            root,
+            Some(part),
+            0,
+        );
+
+        let hasher = foldhash::fast::FixedState::default();
+        let hash =
+            self.weights.iter().fold(0, |hash, counted| hasher.hash_one((hash, counted.data)));
+        let recorded = self.recorded(part)?;
+        let before = recorded.counted.replace((Instant::now(), hash));
+        // New tensors can have the old addresses, so the early counts record everything in any case.
+        if before.is_none_or(|(_, before)| before != hash) || recorded.passes.is_power_of_two() {
+            for counted in self.weights.iter().filter(|counted| counted.earlier.is_none()) {
+                let Counted { data, shape, module, is_parameter, .. } = *counted;
+                let Some(address) = data.map(|data| data as u64) else { continue };
+                let weight = Weight { module, is_parameter, shape };
+                record::event(None, Event::Note(Note::Weight { address, weight }));
+            }
+        }
+        Some(())
+    }
+
+    /// A module that has come up under another name has no `part`, and only adds its tensors.
+    fn visit<'py>(
+        &mut self,
+        walk: &mut Walk<'py>,
+        wrapper: Object<'py>,
+        part: Option<ContextId>,
+        depth: usize,
+    ) -> Option<()> {
+        let (gil, first) = (walk.gil, self.weights.len());
+        let module = unwrapped(gil, wrapper);
+        walk.visits += 1;
+        (walk.visits < MAX_ENTRIES && !walk.path.get(..depth)?.contains(&Some(module)))
+            .then_some(())?;
+        *walk.path.get_mut(depth)? = Some(module);
+        reserve(&mut self.places, usize::MAX)?;
+        self.places.insert(module.address(), 0);
+        if let Some(part) = part {
+            self.know(walk, wrapper, part)?;
+            self.know(walk, module, part)?;
+        }
+
+        let owner = part.unwrap_or_default();
+        for (name, is_parameter) in [(c"_parameters", true), (c"_buffers", false)] {
+            match gil.attribute(module, name).filter(|all| all.is_dict()) {
+                Some(all) => {
+                    for (_, object) in
+                        gil.entries(all).filter(|(_, value)| Classes::is_tensor(gil, *value))
+                    {
+                        self.add(walk, Some(object), owner, is_parameter)?;
+                    }
+                }
+                // A scripted module keeps them in C++.
+                None => self.add(walk, None, owner, is_parameter)?,
+            }
+        }
+        for (name, child) in children(gil, module) {
+            let inner = unwrapped(gil, child);
+            let parent = part.filter(|_| !self.places.contains_key(&inner.address()));
+            let part =
+                parent.and_then(|parent| define(parent, gil.text(name, &mut [0; 128]), inner));
+            self.visit(walk, child, part, depth + 1);
+        }
+
+        let (part, size) = (part?, self.size_from(first)?);
+        if self.recorded(part)?.size.replace(size) != Some(size) {
+            record::event(None, Event::Note(Note::Module(part, ModuleInfo::Size(size))));
+        }
+        Some(())
+    }
+
+    fn know<'py>(&mut self, walk: &Walk<'py>, module: Object<'py>, part: ContextId) -> Option<()> {
+        let gil = walk.gil;
+        let root = self.alive(gil, module.address()).map(|known| known.root);
+        if walk.is_new
+            || root.is_none_or(|root| root == walk.root || self.alive(gil, root).is_none())
+        {
+            reserve(&mut self.known, usize::MAX)?;
+            let known = Known { weak: walk.gil.watch(module)?, part, root: walk.root };
+            if let Some(before) = self.known.insert(module.address(), known) {
+                walk.gil.stop_watching(before.weak);
+            }
+        }
+        Some(())
+    }
+
+    fn add<'py>(
+        &mut self,
+        walk: &mut Walk<'py>,
+        object: Option<Object<'py>>,
+        module: ContextId,
+        is_parameter: bool,
+    ) -> Option<()> {
+        reserve(&mut self.places, usize::MAX)?;
+        let earlier =
+            object.and_then(|object| self.places.insert(object.address(), self.weights.len()));
+        let tensor = object.and_then(|object| Tensor::of(walk.gil, object));
+        let data = tensor.and_then(|tensor| tensor.data(&mut walk.memory));
+        let shape = tensor.and_then(|tensor| tensor.shape(&mut walk.memory));
+        push(&mut self.weights, Counted { data, shape, module, is_parameter, earlier }, usize::MAX)
+    }
+
+    /// Of the tensors from `first` on. `None` if one of them cannot be read.
+    fn size_from(&self, first: usize) -> Option<Size> {
+        let mut size = Size::default();
+        let own = self
+            .weights
+            .iter()
+            .skip(first)
+            .filter(|counted| counted.earlier.is_none_or(|at| at < first));
+        for counted in own {
+            let shape = counted.shape?;
+            let bytes = if counted.is_parameter {
+                &mut size.parameter_bytes
+            } else {
+                &mut size.buffer_bytes
+            };
+            *bytes = bytes.saturating_add(shape.bytes()?);
+            size.parameters = size.parameters.saturating_add(if counted.is_parameter {
+                shape.elements()
+            } else {
+                0
+            });
+        }
+        Some(size)
+    }
+}
+
+fn define(parent: ContextId, name: &[u8], module: Object<'_>) -> Option<ContextId> {
+    let mut part = None;
+    record::with_locator(None, |locator| {
+        part = table::with(&mut locator.writer, |table, writer| {
+            let (name, class) =
+                (table.name(writer, name)?, table.name(writer, module.class_name())?);
+            table.child(writer, parent, Label::ModulePath { name, class })
+        });
+        true
+    });
+    part
+}

@@ -1,0 +1,146 @@
+//! Records the operators that Python calls, and the nodes of the backward pass.
+//!
+//! This file does not know how operators are noticed. A source calls [`enter`], [`exit`] and
+//! [`node_begins`], and today the only source is `record_function`.
+
+use std::cell::Cell;
+
+use memshim_trace::context::ContextId;
+use memshim_trace::coverage::BlindSpot;
+use memshim_trace::event::Event;
+
+use crate::abi::cpython::{Frame, Python, Watch};
+use crate::abi::torch::counters::Counters;
+use crate::abi::torch::names::{COMPILED_SCOPE, ENGINE_SCOPE, NODE_SCOPE, PROFILER_SCOPE};
+use crate::contexts::backward::{self, Maker};
+use crate::contexts::operators::{self, Open, Start};
+use crate::contexts::{Locator, steps};
+use crate::probes::cuda;
+use crate::record;
+use crate::run::Process;
+use crate::sys::thread_state::thread_state;
+
+thread_state!(fn latest_context() -> &Cell<u32> = "memshim_latest_operator");
+
+/// One call of an operator, as its source describes it.
+///
+/// # Safety
+/// If the call is on our stack or is a compiled region, its source passes its id to [`exit`] on
+/// this thread, and its name stays where it is until then.
+pub unsafe trait OperatorCall {
+    /// An address that no other open call has. Of two calls on one stack, the inner has the lower.
+    fn id(&self) -> usize;
+    fn name(&self) -> &[u8];
+    /// Whether the call ends before its caller returns.
+    fn is_on_our_stack(&self) -> bool;
+    /// The number that the thread's next autograd node will get.
+    fn next_node(&self) -> u64;
+}
+
+#[inline(always)]
+pub fn enter(call: &impl OperatorCall) {
+    Python::with_top_frame(|top, watch| {
+        if operators::state().called_from(top).is_some() {
+            return;
+        }
+        if call.is_on_our_stack() {
+            open(call, top, watch);
+        } else if is_outermost_region(call) {
+            // Python may go on within a region without being called anew, so it is not watched.
+            open(call, top, Watch::default());
+        }
+    });
+}
+
+/// Compiled code may call no operator at all, so it counts as one itself. Its scope lies on the
+/// heap, but ends with its frame. Each graph break opens another inside it, and those do not count.
+#[cold]
+fn is_outermost_region(call: &impl OperatorCall) -> bool {
+    operators::state().is_empty() && call.name().starts_with(COMPILED_SCOPE)
+}
+
+#[inline(never)]
+fn open(call: &impl OperatorCall, top: Option<Frame<'_>>, watch: Watch) {
+    let (operators, name) = (operators::state(), call.name());
+    // A call within another lies below it on the stack, unless the thread has more than one stack.
+    let outer = operators.innermost().map(Open::start).filter(|outer| outer.watch.is_set());
+    if watch.is_set() && outer.is_some_and(|outer| outer.id <= call.id()) {
+        record::blind(BlindSpot::SwitchedStacks);
+    }
+    let (caller, is_engine) = (top.map_or(0, Frame::address), name.starts_with(ENGINE_SCOPE));
+    let start = Start { id: call.id(), caller, watch, first_node: call.next_node(), is_engine };
+    // SAFETY: the promise of `OperatorCall`.
+    let Some(open) = (unsafe { operators.open(start, name) }) else { return };
+    if let Some(node) = name.strip_prefix(NODE_SCOPE) {
+        // A node that stores a gradient has no number, and runs right after the one that computed
+        // it. Any other is recorded by `node_begins`.
+        if node.ends_with(b"AccumulateGrad") {
+            record_node(open, node, backward::state().last_maker.get());
+        }
+    } else if !is_engine && !name.starts_with(PROFILER_SCOPE) {
+        record::with_locator(None, |locator| {
+            let context = locator.of_operator(top, name);
+            // A loop of one operator never shows a frame going back.
+            if latest_context().replace(context.0) == context.0 {
+                steps::went_back(&mut locator.writer, context);
+            }
+            record_call(locator, open, context)
+        });
+    }
+}
+
+fn record_call(locator: &mut Locator<'_>, open: &Open, context: ContextId) -> bool {
+    operators::state().set_context(open, context);
+    open.is_recorded.set(context != ContextId::ROOT && locator.writer.write(Event::Call(context)));
+    open.is_recorded.get() || context == ContextId::ROOT
+}
+
+/// The call need not be the innermost, since a scope can be ended early by hand.
+#[inline(always)]
+pub fn exit(id: usize) {
+    if let Some(depth) = operators::state().depth_of(id) {
+        close(depth);
+    }
+}
+
+#[inline(never)]
+fn close(depth: usize) {
+    cuda::operator_ends();
+    operators::state().close(depth, |open| {
+        if let Some(context) = open.context().filter(|_| open.is_recorded.get()) {
+            tie_new_nodes(open, context);
+            record::returned(context);
+        }
+    });
+}
+
+#[inline]
+fn tie_new_nodes(open: &Open, context: ContextId) -> Option<()> {
+    let counters = Counters::get()?;
+    let nodes =
+        Some(open.start().first_node..counters.next_node()).filter(|nodes| !nodes.is_empty())?;
+    let maker = Maker::new(context, operators::state().module());
+    backward::tie(&Process::current()?.recording, counters.thread_number(), nodes, maker)
+}
+
+/// Call it as a node begins, within the scope that the engine has opened for it. One of `numbers`
+/// may be the number of the thread that made the node, with the node's own.
+pub fn node_begins(name: &[u8], mut numbers: impl Iterator<Item = (u64, u64)>) {
+    if let Some(open) = operators::state().awaiting_node() {
+        let recording = Process::current().map(|process| &process.recording);
+        let maker = numbers.find_map(|numbers| backward::maker_of(recording?, numbers));
+        record_node(open, name, maker.unwrap_or_default());
+    }
+}
+
+fn record_node(open: &Open, name: &[u8], maker: Maker) {
+    let thread = backward::state();
+    thread.last_maker.set(maker);
+    thread.nodes_run.set(thread.nodes_run.get().saturating_add(1));
+    record::with_locator(None, |locator| {
+        steps::backward_runs(&locator.writer);
+        let context = locator.of_node(maker.operator(), name);
+        operators::state().set_module(maker.module());
+        record_call(locator, open, context)
+    });
+}

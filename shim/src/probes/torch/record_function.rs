@@ -1,0 +1,115 @@
+//! Learns of operators, backward nodes and marks from torch's `at::RecordFunction` callbacks.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use memshim_trace::coverage::{BlindSpot, TorchCheck};
+
+use super::marks;
+use super::operators::{self, OperatorCall};
+use crate::abi::torch::callbacks;
+use crate::abi::torch::counters::Counters;
+use crate::abi::torch::scope::{self, Scope, ScopeKind};
+use crate::arch::IndirectResult;
+use crate::contexts::backward;
+use crate::record;
+use crate::run::Process;
+
+/// Two numbered operators are enough to find a node's number, so after this many nodes it is hopeless.
+const NODES_BEFORE_GIVING_UP: u32 = 64;
+
+static HAS_TRIED: AtomicBool = AtomicBool::new(false);
+
+/// Call it whenever torch shows itself. An operator that is running at the first call goes unnamed.
+#[inline]
+pub fn install() {
+    if !HAS_TRIED.load(Relaxed) {
+        install_once();
+    }
+}
+
+#[cold]
+fn install_once() {
+    if Process::current().is_none() || HAS_TRIED.swap(true, Relaxed) {
+        return;
+    }
+    Counters::look_up();
+    let added = scope::add_callback(ScopeKind::OPERATOR, operator_start, Some(operator_end))
+        .and_then(|()| scope::add_callback(ScopeKind::BACKWARD, node_start, None))
+        .and_then(|()| scope::add_callback(ScopeKind::USER, mark_start, Some(mark_end)));
+    if record::self_test(TorchCheck::Callbacks, added.is_some()) {
+        record::self_test(TorchCheck::CallbackList, callbacks::check_layout(operator_start));
+    } else {
+        record::blind_for_good(BlindSpot::UnknownTorch);
+    }
+}
+
+// SAFETY: torch runs the end callback before it destroys a scope, and a scope on the stack or of a
+// compiled region ends on the thread that began it.
+unsafe impl OperatorCall for Scope<'_> {
+    #[inline(always)]
+    fn id(&self) -> usize {
+        self.address()
+    }
+
+    fn name(&self) -> &[u8] {
+        Scope::name(*self)
+    }
+
+    #[inline(always)]
+    fn is_on_our_stack(&self) -> bool {
+        Scope::is_on_our_stack(*self)
+    }
+
+    #[inline]
+    fn next_node(&self) -> u64 {
+        let node = Counters::get().map_or(0, Counters::next_node);
+        if self.find_node_number(node) {
+            record::self_test(TorchCheck::NodeNumber, true);
+        }
+        node
+    }
+}
+
+pub unsafe extern "C" fn operator_start(
+    result: IndirectResult<usize>,
+    scope: Scope<'_>,
+) -> IndirectResult<usize> {
+    operators::enter(&scope);
+    // SAFETY: it is this callback's first argument.
+    unsafe { scope::no_data(result) }
+}
+
+extern "C" fn operator_end(scope: Scope<'_>, _: usize) {
+    operators::exit(scope.address());
+}
+
+pub unsafe extern "C" fn node_start(
+    result: IndirectResult<usize>,
+    scope: Scope<'_>,
+) -> IndirectResult<usize> {
+    static HAS_GIVEN_UP: AtomicBool = AtomicBool::new(false);
+    let is_overdue = backward::state().nodes_run.get() > NODES_BEFORE_GIVING_UP;
+    if Counters::get().is_none() || is_overdue && !scope::knows_node_numbers() {
+        record::blind(BlindSpot::UnknownGraph);
+        if !HAS_GIVEN_UP.swap(true, Relaxed) {
+            record::self_test(TorchCheck::NodeNumber, false);
+        }
+    }
+    operators::node_begins(scope.name(), scope.node_numbers());
+    // SAFETY: it is this callback's first argument.
+    unsafe { scope::no_data(result) }
+}
+
+unsafe extern "C" fn mark_start(
+    result: IndirectResult<usize>,
+    scope: Scope<'_>,
+) -> IndirectResult<usize> {
+    marks::enter(scope.name());
+    // SAFETY: it is this callback's first argument.
+    unsafe { scope::no_data(result) }
+}
+
+extern "C" fn mark_end(scope: Scope<'_>, _: usize) {
+    marks::exit(scope.name());
+}

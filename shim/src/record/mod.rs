@@ -1,0 +1,15 @@
+//! Turns what a probe has seen into events. A new hook needs only the functions that are listed here.
+
+mod blocks;
+mod fast_path;
+mod filter;
+pub mod heap;
+mod notes;
+pub mod samples;
+
+pub use blocks::{
+    PendingRelease, allocate, release, release_sample, release_tensor, sample, segment, tensor,
+};
+pub use notes::{
+    blind, blind_for_good, event, identify_gpu, note, returned, self_test, with_locator,
+};

@@ -1,0 +1,57 @@
+//! Asks glibc now and then how much of its heap is free. Only it knows.
+//!
+//! `mallinfo2` (glibc 2.33) goes through every free chunk, so it gets a five-hundredth of the time.
+
+use std::sync::{Mutex, OnceLock};
+use std::time::{Duration, Instant};
+
+use memshim_trace::resident::Heap;
+
+use crate::sys::{heap_calls, symbols};
+
+const MIN_PERIOD: Duration = Duration::from_millis(5);
+
+/// A reading that takes no longer than this costs at most 1% at the shortest period.
+const CHEAP_READING: Duration = Duration::from_micros(50);
+
+static ASK: OnceLock<unsafe extern "C" fn() -> libc::mallinfo2> = OnceLock::new();
+
+pub fn look_up() {
+    if let Some(ask) = symbols::global(c"mallinfo2") {
+        // SAFETY: this is its declaration in malloc.h.
+        _ = ASK.set(unsafe { ask.function() });
+    }
+}
+
+/// It holds the time of the first reading, and the time at which the next is due.
+#[derive(Default)]
+pub struct MallinfoSampler(Mutex<Option<(Instant, Instant)>>);
+
+impl MallinfoSampler {
+    pub fn read_if_due(&self) -> Option<Heap> {
+        // Inside the allocator, its locks may be held.
+        let ask = ASK.get().filter(|_| !heap_calls::state().in_allocator.is_set())?;
+        let (mut times, now) = (self.0.try_lock().ok()?, Instant::now());
+        let (first, due) = times.get_or_insert((now, now));
+        (now >= *due).then_some(())?;
+        // CPU time is measured, since by the wall clock a thread that lost its core would seem slow.
+        let began = cpu_time();
+        // SAFETY: it has no preconditions.
+        let info = unsafe { ask() };
+        let took = cpu_time().saturating_sub(began).saturating_sub(CHEAP_READING);
+        *due = now + MIN_PERIOD.max((now - *first) / 500).max(took * 500);
+        let heap = Heap {
+            used_bytes: (info.uordblks + info.hblkhd) as u64,
+            free_bytes: info.fordblks as u64,
+        };
+        // Where another allocator does the work, glibc's figures are zero.
+        (heap.used_bytes > 0).then_some(heap)
+    }
+}
+
+fn cpu_time() -> Duration {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the result may be written.
+    unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut time) };
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}

@@ -1,0 +1,16 @@
+//! Writes events to this process's ring. It knows nothing of what they mean.
+
+mod event_writer;
+mod failure;
+pub mod mallinfo;
+mod process_local;
+mod recording;
+mod slots;
+mod stamps;
+
+pub use event_writer::EventWriter;
+pub use failure::report_failure;
+pub use process_local::ProcessLocal;
+pub use recording::Recording;
+pub use slots::{ExitKey, Slots, ThreadSlot};
+pub use stamps::{Stamps, Timing};
