@@ -14,9 +14,9 @@
 //! | `holders` | scans Python's objects for what keeps blocks alive |
 //! | `probes` | the hooks on libc, CPython, torch and CUDA |
 //!
-//! The job must get the same pointers, `errno` and exceptions as without us. It has no thread of
-//! ours, and keeps no descriptor or signal handler of ours while its code runs. Trouble stops the
-//! recording, never the job.
+//! The job must get the same pointers, `errno` and exceptions as without us. The shim starts no
+//! thread in the job, and keeps no descriptor or signal handler there while the job's code runs.
+//! Trouble stops the recording, never the job.
 
 #![cfg_attr(
     not(test),

@@ -1,4 +1,4 @@
-//! What the shim knows of the insides of CPython and of torch. These readers record nothing.
+//! Reads the internal structures of CPython and of torch. Nothing here records an event.
 
 pub mod cpython;
 pub mod torch;

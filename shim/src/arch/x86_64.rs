@@ -1,4 +1,4 @@
-//! x86-64, with the System V calling convention and pages of 4 KiB.
+//! Supports x86-64, with the System V calling convention and pages of 4 KiB.
 
 use std::ops::Range;
 
@@ -35,7 +35,7 @@ pub struct KernelSigaction {
 }
 
 impl KernelSigaction {
-    /// A `handler` that never returns, and that runs with all signals blocked.
+    /// Makes the action for a `handler` that never returns, and that runs with all signals blocked.
     pub fn new(handler: extern "C" fn() -> !, flags: u64) -> Self {
         const SA_RESTORER: u64 = 0x0400_0000;
         Self { handler, flags: flags | SA_RESTORER, restorer: handler, mask: u64::MAX }

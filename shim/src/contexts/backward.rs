@@ -1,11 +1,12 @@
 //! Ties the backward pass to the forward pass.
 //!
 //! A thread numbers the nodes of autograd's graph as it makes them. So the numbers that were given
-//! out during an operator are that operator's, and a node that runs says its number and its thread.
+//! out during an operator are that operator's, and a running node can be looked up by its number
+//! and its thread.
 //!
-//! What is no node, such as a hook, has the stack of the call to `backward()`. On CUDA that call
-//! waits on another thread, and the engine's threads build on its stack. If two threads run a
-//! backward pass at once, both count under the later call.
+//! Work outside any node, such as an autograd hook, has the stack of the call to `backward()`. On
+//! CUDA that call waits on another thread, and the engine's threads build on its stack. If two
+//! threads run a backward pass at once, both count under the later call.
 
 use std::cell::Cell;
 use std::ops::Range;
@@ -22,7 +23,7 @@ use crate::sys::allocator;
 use crate::sys::thread_state::thread_state;
 use crate::writer::{ProcessLocal, Recording};
 
-/// A larger graph loses its oldest ties.
+/// The base-2 logarithm of the number of ties that are kept. A larger graph loses its oldest ties.
 const SLOT_BITS: u32 = 17;
 const CONTEXT_BITS: u32 = MAX_CONTEXTS.ilog2() + 1;
 
@@ -97,7 +98,8 @@ impl Ties {
     }
 }
 
-/// Call it as an operator ends. A node that an operator within it made stays that one's.
+/// Ties `nodes` to the operator that made them. Call it as that operator ends. A node that a nested
+/// operator made keeps its tie.
 #[inline]
 pub fn tie(
     recording: &'static Recording,
@@ -108,12 +110,12 @@ pub fn tie(
     GRAPH.get(recording).ties.get_or_init(allocator::zeroed).as_ref()?.add(thread, nodes, maker)
 }
 
-/// What made the node with this number on that thread.
+/// Returns the maker of the node with this number on that thread.
 pub fn maker_of(recording: &'static Recording, (thread, node): (u64, u64)) -> Option<Maker> {
     GRAPH.get(recording).ties.get()?.as_ref()?.maker(thread, node)
 }
 
-/// Call it with each stack that is found.
+/// Remembers `stack` if it calls into autograd's engine. Call it with each stack that is found.
 #[inline]
 pub(super) fn notice(recording: &'static Recording, stack: Node) {
     if stack.is(ENTERS_AUTOGRAD) && !operators::state().is_engine_thread() {

@@ -10,8 +10,8 @@ pub struct BlockFlags {
     pub backing: Flag,
     /// The backing block is a segment of one of torch's private pools.
     pub private_pool: Flag,
-    /// The block comes in only some rounds of a loop, as when a list grows. Its stack must therefore
-    /// not count as progress through the loop.
+    /// The block comes in only some iterations of a loop, as when a list grows. Its stack must
+    /// therefore not count as progress through the loop.
     pub incidental: Flag,
 }
 

@@ -1,7 +1,8 @@
-//! A thread's memory of the contexts it has met, which spares it the table and its lock.
+//! Caches the contexts that a writer slot has seen, so that most events need neither the shared
+//! table nor its lock.
 //!
-//! A stack is often the one before, and else mostly shares its outer frames with that, so those are
-//! only compared. Each of the rest is one look-up in `edges`.
+//! A stack is often the same as the previous one, or shares its outer frames with it. Shared frames
+//! are only compared, and each of the rest costs one look-up in `edges`.
 
 use std::hash::BuildHasher;
 
@@ -15,10 +16,10 @@ use super::{backward, block_flags, operators, pending_call, steps};
 use crate::abi::cpython::{Frame, Position, Python};
 use crate::writer::EventWriter;
 
-/// A deeper stack loses its outer frames, and says so.
+/// A deeper stack loses its outer frames, and gets a `FramesLeftOut` label in their place.
 const MAX_DEPTH: usize = 512;
 
-/// In place of an instruction's offset, for edges that are no frames.
+/// This replaces the instruction's offset in edges that are not Python frames.
 const NO_FRAME: i32 = i32::MIN;
 const BACKING_KEY: u64 = 0;
 
@@ -26,10 +27,10 @@ const BACKING_KEY: u64 = 0;
 pub struct Cache {
     /// The walk in progress, innermost first.
     walk: [Position; MAX_DEPTH],
-    /// The stack before, outermost first, each frame with its context.
+    /// The previous stack, outermost first, each frame with its context.
     last: [(Position, Node); MAX_DEPTH],
     last_depth: usize,
-    /// The epoch and the first context under which `last` was found.
+    /// The *basis* of `last`: the epoch in which it was found, and the context that it is built on.
     last_basis: (u32, u32),
     /// The latest stack, even if it was incidental: its frames' fingerprints, its basis and its
     /// innermost node.
@@ -42,7 +43,7 @@ pub struct Cache {
 }
 
 impl Cache {
-    /// The Python frames, and the module that they are in.
+    /// Returns the context of the thread's Python frames and of the running module.
     #[inline(never)]
     pub fn stack(
         &mut self,
@@ -82,7 +83,8 @@ impl Cache {
         Some(context)
     }
 
-    /// What [`Self::stack`] would say outside any operator, if that is what it said last.
+    /// Returns the last result of [`Self::stack`], if the stack and the module are still the same.
+    /// Call it only outside an operator.
     #[inline(always)]
     pub fn same_stack(&self, python: &Python, module: ContextId) -> Option<ContextId> {
         let fingerprints = self.fingerprints.get(..self.fingerprint_count)?;
@@ -93,7 +95,7 @@ impl Cache {
         is_same.then_some(ContextId(self.answer.1))
     }
 
-    /// Follows the latest stack where only its innermost frame has moved, within its function.
+    /// Updates the latest stack when only its innermost frame has moved, within the same function.
     #[inline(always)]
     fn follow_top_frame(
         &mut self,
@@ -110,7 +112,7 @@ impl Cache {
             return None;
         };
         (now.code == before.code && !block_flags::state().incidental.is_set()).then_some(())?;
-        // SAFETY: it is the position of `top`.
+        // SAFETY: `now` is the position of `top`, which is on this thread's stack.
         *node = unsafe { follow_frame(&mut self.edges, writer, python, *caller, now) }?;
         if std::mem::replace(before, now).offset > now.offset && node.is(USER) {
             steps::went_back(writer, node.context());
@@ -145,8 +147,8 @@ impl Cache {
         });
         let mut node =
             before.get(same.wrapping_sub(1)).map_or(Node::plain(base), |(_, node)| *node);
-        // An incidental block must not count as a round of a loop, nor hide one. So the stack before
-        // it is kept.
+        // An incidental block must not count as an iteration of a loop, nor hide one. So it leaves
+        // `last` unchanged.
         let counts = !block_flags::state().incidental.is_set();
         if counts {
             self.last_depth = same;
@@ -187,7 +189,8 @@ impl Cache {
         self.edges.get(parent, at, table::epoch()).map(Node::context)
     }
 
-    /// The name is compared by its text, because that of a backward node is built anew for each call.
+    /// Returns the child of `parent` with this label and name. The name is compared by its text,
+    /// because that of a backward node is built anew for each call.
     #[inline]
     pub fn named(
         &mut self,
@@ -209,7 +212,7 @@ impl Cache {
         })
     }
 
-    /// The child that `key`, a 64-bit hash, stands for.
+    /// Returns the child of `parent` that `key`, a 64-bit hash of its label, stands for.
     #[inline(always)]
     fn find(
         &mut self,
@@ -237,7 +240,7 @@ unsafe fn follow_frame(
     position: Position,
 ) -> Option<Node> {
     edges.follow(caller.context(), position, table::epoch(), || {
-        // SAFETY: a frame keeps what it runs alive.
+        // SAFETY: the frame is on the stack, and keeps its code object alive.
         let Some(code) = (unsafe { python.code_at(position.code) }) else { return Some(caller) };
         table::with(writer, |table, writer| {
             table.frame(writer, python, caller, code, position.offset)

@@ -8,7 +8,7 @@ use crate::abi::cpython::Position;
 
 const SET_BITS: u32 = 12;
 
-/// An edge can lie in only one set, which holds the two that were used last.
+/// A two-way set-associative cache. Each set holds the two edges that were used last.
 #[derive(Zeroable)]
 pub struct Edges([[Edge; 2]; 1 << SET_BITS]);
 
@@ -17,7 +17,7 @@ struct Edge {
     code: usize,
     offset: i32,
     parent: u32,
-    /// See `table::epoch`. It is 0 only in an empty place.
+    /// The `table::epoch` in which the edge was cached. It is 0 only in an empty entry.
     epoch: u32,
     child: Node,
 }
@@ -42,7 +42,7 @@ impl Edges {
         Some(self.0.get(set_of(parent, at))?.iter().find(|edge| edge.is(parent, at, epoch))?.child)
     }
 
-    /// The child along this edge. It comes from `define` if the edge is not cached.
+    /// Returns the child along this edge. It calls `define` if the edge is not cached.
     #[inline(always)]
     pub fn follow(
         &mut self,

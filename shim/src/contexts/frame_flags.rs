@@ -1,4 +1,4 @@
-//! What a Python frame tells about the work in progress.
+//! Classifies Python frames: as the user's code, a call into autograd, or an optimizer's step.
 
 use bytemuck::Zeroable;
 use memshim_trace::context::{ContextId, MAX_CONTEXTS};
@@ -16,7 +16,7 @@ pub const STEPPING: u32 = 1 << 29;
 const FLAGS: u32 = USER | ENTERS_AUTOGRAD | STEPPING;
 const _: () = assert!(MAX_CONTEXTS < STEPPING);
 
-/// A context with the flags of its innermost frame, in one word for the cache's sake.
+/// A context with the flags of its innermost frame, packed into one word to keep the cache small.
 #[derive(Clone, Copy, PartialEq, Eq, Zeroable)]
 pub struct Node(u32);
 
@@ -26,7 +26,7 @@ impl Node {
         Self(context.0)
     }
 
-    /// A frame with `flags` that this one has called.
+    /// Returns the node of a frame that this one has called. It inherits `STEPPING`.
     pub fn callee(self, context: ContextId, flags: u32) -> Self {
         Self(context.0 | flags | self.0 & STEPPING)
     }
@@ -42,7 +42,7 @@ impl Node {
     }
 }
 
-/// The ends of file names, the functions in them, and their flag.
+/// Each entry has the end of a file's path, the names of functions in that file, and their flag.
 const FLAGGED_FUNCTIONS: [(&str, &[&str], u32); 4] = [
     ("torch/autograd/graph.py", &["_engine_run_backward"], ENTERS_AUTOGRAD),
     ("torch/autograd/__init__.py", &["backward", "grad"], ENTERS_AUTOGRAD),

@@ -1,4 +1,4 @@
-//! Gives the context of an event.
+//! Finds the context of an event.
 //!
 //! Walking the Python stack at every malloc would cost a fifth of a small job's time. But most
 //! allocations happen inside a torch operator, while the frame that called it stands still. So the
@@ -103,7 +103,7 @@ impl<'a> Locator<'a> {
         })
     }
 
-    /// The context of a `record_function` scope. It is `None` once there are too many names.
+    /// Returns the context of a `record_function` scope, or `None` once there are too many names.
     pub fn of_mark(&mut self, name: &[u8]) -> Option<ContextId> {
         self.with_cache(|cache, writer| cache.mark(writer, name))
     }

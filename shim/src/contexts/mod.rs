@@ -16,7 +16,8 @@ pub mod table;
 pub use cache::Cache;
 pub use locator::Locator;
 
-/// Call it on each thread that goes on in a fork child, where the parent's ids mean nothing.
+/// Clears the context ids that the calling thread holds. Call it in a fork child, where the
+/// parent's ids mean nothing.
 pub fn forget_parents_ids() {
     operators::state().forget_contexts();
     backward::state().last_maker.take();

@@ -27,15 +27,16 @@ thread_state!(pub fn state() -> &OpenOperators = "memshim_operators");
 /// What is known of an operator as it begins.
 #[derive(Clone, Copy, Zeroable)]
 pub struct Start {
-    /// It tells this call from all others that are open.
+    /// An id that no other open call has.
     pub id: usize,
     /// The address of the Python frame that called it, or 0.
     pub caller: usize,
-    /// It is not set if Python may run on within the operator, as in a compiled region.
+    /// Shows whether Python has been called since the operator began. It is not set if Python can
+    /// run within the operator without a new call, as in a compiled region.
     pub watch: Watch,
     /// The number of the first autograd node that it can make.
     pub first_node: u64,
-    /// It is the scope in which autograd's engine runs one node.
+    /// This is the scope in which autograd's engine runs one node.
     pub is_engine: bool,
 }
 
@@ -44,7 +45,7 @@ pub struct Open {
     start: Cell<Start>,
     /// The address and the length of its name.
     name: Cell<(usize, usize)>,
-    /// It is the root until it is first needed.
+    /// The operator's context, which is the root until it has been looked up.
     context: Cell<u32>,
     /// The thread's module when the operator began.
     module: Cell<u32>,
@@ -63,7 +64,7 @@ impl OpenOperators {
         self.open.get(self.count.get().wrapping_sub(1))
     }
 
-    /// The root if no module is running.
+    /// Returns the innermost running module, or the root context if there is none.
     #[inline(always)]
     pub fn module(&self) -> ContextId {
         ContextId(self.module.get())
@@ -91,7 +92,7 @@ impl OpenOperators {
         Some(open)
     }
 
-    /// How many operators lie outside the one with this id, if it is open.
+    /// Returns the nesting depth of the operator with this id, if it is open. The outermost has 0.
     #[inline(always)]
     pub fn depth_of(&self, id: usize) -> Option<usize> {
         self.open.iter().take(self.count.get()).position(|open| open.start().id == id)
@@ -109,7 +110,8 @@ impl OpenOperators {
         self.copy_innermost();
     }
 
-    /// The operator that `top` is waiting for. While it waits, none of its callers can move either.
+    /// Returns the innermost operator, if the frame `top` called it. Until that operator returns,
+    /// neither `top` nor its callers can move.
     #[inline(always)]
     pub fn called_from(&self, top: Option<Frame<'_>>) -> Option<&Open> {
         self.innermost().filter(|open| open.start().caller == top.map_or(0, Frame::address))
@@ -143,7 +145,7 @@ impl OpenOperators {
         if self.is_empty() {
             false
         } else if watch.is_set() {
-            // SAFETY: the teardown has not begun.
+            // SAFETY: Python's teardown has not begun, so the thread's state is alive.
             Python::get()
                 .is_some_and(|python| !python.is_finalizing() && unsafe { watch.is_still() })
         } else {
@@ -200,7 +202,7 @@ impl Open {
     pub fn with_name<T>(&self, read: impl FnOnce(&[u8]) -> T) -> T {
         match self.name.get() {
             (0, _) => read(&[]),
-            // SAFETY: `open` was promised that the name lasts until `close`, which clears it.
+            // SAFETY: the caller of `open` promised that the name lasts until `close` clears it.
             (address, length) => read(unsafe {
                 std::slice::from_raw_parts(std::ptr::with_exposed_provenance(address), length)
             }),

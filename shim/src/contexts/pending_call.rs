@@ -19,7 +19,8 @@ static SCAN: OnceLock<Scan> = OnceLock::new();
 /// Python has been asked to make the call, and has not made it yet.
 static IS_QUEUED: ProcessLocal<AtomicBool> = ProcessLocal::new();
 
-/// `scan` must neither run Python code nor give up the GIL.
+/// Sets the function that runs a holder scan. `scan` must neither run Python code nor give up the
+/// GIL.
 pub fn install(scan: Scan) {
     _ = SCAN.set(scan);
 }
@@ -29,7 +30,7 @@ pub fn is_needed(recording: &'static Recording) -> bool {
     recording.file.has_scan_request() && !IS_QUEUED.get(recording).load(Relaxed)
 }
 
-/// Call it where the thread has a Python stack.
+/// Queues a scan if the recorder has asked for one. Call it only on a thread with a Python stack.
 #[inline(always)]
 pub(super) fn queue_if_needed(python: &Python, recording: &'static Recording) {
     if is_needed(recording) {

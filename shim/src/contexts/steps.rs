@@ -1,7 +1,7 @@
 //! Infers where the steps of a training loop end.
 //!
-//! Each sign of a step's end is recorded as a *tick* with its source: an optimizer, a data loader, a
-//! model or a loop. The analysis chooses the best source that the job has.
+//! Each sign of a step's end is recorded as a *tick* with its source: an optimizer, a data loader,
+//! a model or a loop. The analysis chooses the best source that the job has.
 
 use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
@@ -58,8 +58,9 @@ pub fn optimizer_stepped(writer: &mut EventWriter<'_>) -> bool {
     tick(writer, StepSource::Optimizer)
 }
 
-/// Call it with each stack. A compiled optimizer opens no scope, nor does a step that a gradient
-/// scaler skips; those steps end when their frames are gone.
+/// Ends a step when the stack has left an optimizer's `step`. Call it with each stack. A compiled
+/// optimizer opens no scope, nor does a step that a gradient scaler skips; those steps end when
+/// their frames are gone.
 #[inline]
 pub(super) fn notice_stack(writer: &mut EventWriter<'_>, stack: Node) {
     if state().is_stepping.replace(stack.is(STEPPING))
@@ -70,7 +71,8 @@ pub(super) fn notice_stack(writer: &mut EventWriter<'_>, stack: Node) {
     }
 }
 
-/// The program has come round to `context` again.
+/// Records a loop's tick, because the program has jumped back to `context`. It records none if
+/// there is a better source of steps.
 #[inline]
 pub fn went_back(writer: &mut EventWriter<'_>, context: ContextId) {
     let has_better = STEPS.get(writer.recording).has_optimizer.load(Relaxed)
@@ -85,7 +87,7 @@ pub fn batch_taken(writer: &EventWriter<'_>) {
     STEPS.get(writer.recording).has_batch.store(true, Relaxed);
 }
 
-/// The job asks for another batch, or is over.
+/// Ends the current batch, if there is one. Call it when the job asks for another batch, or ends.
 pub fn batch_done(writer: &mut EventWriter<'_>) -> bool {
     !STEPS.get(writer.recording).has_batch.swap(false, Relaxed) || tick(writer, StepSource::Loader)
 }

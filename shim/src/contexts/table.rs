@@ -31,9 +31,9 @@ pub fn epoch() -> u32 {
 
 #[derive(Default)]
 pub struct Table {
-    /// By a 64-bit hash of the text, which is not kept.
+    /// The names, keyed by a 64-bit hash of their text. The text itself is not kept.
     names: Map<u64, NameId>,
-    /// By the address of a code object, with its flags.
+    /// Each function and its frame flags, keyed by the address of its code object.
     functions: Map<usize, (Function, u32)>,
     contexts: Map<Context, ContextId>,
     marks: u32,
@@ -67,7 +67,7 @@ pub fn with<T>(
     defined
 }
 
-/// Call it when the code object at this address is about to be freed.
+/// Forgets the code object at this address. Call it just before that object is freed.
 pub fn forget_code(recording: &'static Recording, code: usize) {
     let _errno = errno::Keep::new();
     if lock(recording).functions.remove(&code).is_some() {
@@ -104,7 +104,8 @@ impl Table {
         Some(parent.callee(context, flags))
     }
 
-    /// A job that numbers its marks would fill the table, so only the first names are kept.
+    /// Returns the context of a mark. A job that numbers its marks would fill the table, so only
+    /// the first names are kept.
     pub fn mark(&mut self, writer: &mut EventWriter<'_>, name: &[u8]) -> Option<ContextId> {
         if !self.names.contains_key(&hash(name)) {
             self.marks = Some(self.marks + 1).filter(|marks| *marks <= MAX_MARKS)?;

@@ -1,7 +1,8 @@
-//! Finds the cycles that wait for the collector.
+//! Finds the reference cycles that are waiting for the garbage collector.
 //!
-//! After a whole search, every cycle that a root reaches has a member that was seen. So a young
-//! object that leads back to itself past no such member is garbage, or is held from C.
+//! After a scan from all roots, every cycle that a root reaches has a member that was seen. So a
+//! young object that leads back to itself without passing such a member is garbage, or is held from
+//! C.
 
 use super::paths::Step;
 use super::search::Search;
@@ -32,7 +33,8 @@ pub fn find(search: &mut Search<'_>) {
     }
 }
 
-/// `way` gets the first objects between `from` and `start`.
+/// Whether a chain of references leads from `from` back to `start`. If so, `way` gets the first
+/// objects of the cycle.
 fn leads_back<'py>(
     search: &mut Search<'py>,
     start: Object<'py>,

@@ -10,14 +10,15 @@ use crate::contexts::backward;
 use crate::run::Process;
 use crate::sys::allocator::{push, reserve};
 
-/// So many nodes are enough to see which operators recur.
+/// This many nodes are enough to see which operators recur.
 const MAX_COUNTED: usize = 1 << 15;
 
 pub fn follow(search: &mut Search<'_>) {
     let mut roots = std::mem::take(&mut search.graph_roots);
     let uses = count_operators(search, roots.iter().map(|root| root.node));
-    // A chain that grows belongs to the state that carries it, and not to the results that are made
-    // from that. The state's operator is in the chain again and again. Failing that, the older first.
+    // The first root to reach a node holds it. A growing graph should count under the recurrent
+    // state that carries it, not under the results computed from that state. So roots whose
+    // operator recurs in the graph go first, and the others follow from the oldest on.
     let recurs = |numbers: &(u64, u64)| {
         operator_of(*numbers).and_then(|operator| uses.get(&operator)) > Some(&2)
     };
@@ -47,7 +48,7 @@ fn operator_of(numbers: (u64, u64)) -> Option<ContextId> {
     Some(backward::maker_of(&Process::current()?.recording, numbers)?.operator())
 }
 
-/// How many of the nodes that `roots` lead to each operator has made.
+/// Counts, for each operator, the nodes that it made among those that `roots` lead to.
 fn count_operators(
     search: &mut Search<'_>,
     roots: impl Iterator<Item = Node>,
@@ -68,7 +69,7 @@ fn count_operators(
     uses
 }
 
-/// Goes from `root` to the nodes before it, past each one for which `enter` returns true.
+/// Walks the graph from `root`, and goes on past each node for which `enter` returns true.
 fn walk(search: &mut Search<'_>, root: Node, mut enter: impl FnMut(&mut Search<'_>, Node) -> bool) {
     let (mut next, mut waiting) = (Some(root), Vec::new());
     while let Some(node) = next.take().or_else(|| waiting.pop()) {

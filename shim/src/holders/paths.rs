@@ -1,4 +1,4 @@
-//! The tree of paths that a search has gone, and the blocks that it found at each.
+//! The tree of paths that a holder scan has followed, and the blocks that it found at each.
 //!
 //! All elements of a container share one path. A path gets its name only if enough was found
 //! below it, since naming an attribute can make Python build the object's `__dict__`.
@@ -15,34 +15,35 @@ use crate::record;
 use crate::sys::allocator::{push, reserve};
 use crate::sys::memory::Copier;
 
-/// The most entries in any of the search's tables. It stops when one is full.
+/// The most entries in any of the scan's tables. The scan stops when one is full.
 pub const MAX_ENTRIES: usize = 1 << 20;
 
 const MAX_PATHS: usize = 1 << 19;
 const MAX_LENGTH: u8 = 24;
 
-/// A path with less below it counts as its parent.
+/// A path with fewer finds below it counts as its parent. A block of `MIN_BYTES` or more, or of
+/// unknown size, is enough by itself.
 const MIN_FINDS: u32 = 2;
 const MIN_BYTES: u64 = 16 << 10;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct PathId(u32);
 
-/// How the search came to an object.
+/// How the scan reached an object.
 #[derive(Clone, Copy)]
 pub enum Step<'py> {
-    /// With the function's code, and the module's name.
+    /// A root: a running function with its code, or a module with its name.
     Function(Code<'py>),
     Module(Object<'py>),
-    /// With the first two objects on the way round.
+    /// A root: a reference cycle, with the next two objects in it.
     Cycle([Object<'py>; 2]),
-    /// With their names.
+    /// A variable or a dict's entry, with its name.
     Variable(Object<'py>),
     Key(Object<'py>),
     Item,
-    /// The reference at this place among those of that object.
+    /// A reference that the given object holds, with its position among that object's references.
     Field(u8, Object<'py>),
-    /// What an array is a view of.
+    /// The object that a NumPy array is a view of.
     Base,
     Graph,
 }
@@ -50,13 +51,13 @@ pub enum Step<'py> {
 struct Node<'py> {
     parent: Option<PathId>,
     step: Step<'py>,
-    /// The first that was found there.
+    /// The first object that was found at this path.
     object: Object<'py>,
     depth: u8,
     is_within_container: bool,
     finds: u32,
     context: ContextId,
-    /// It is its parent's `__dict__`, and has no step of its own.
+    /// The object is its parent's `__dict__`, and so is not shown as a step.
     is_namespace: bool,
 }
 
@@ -74,7 +75,7 @@ pub struct Paths<'py> {
 }
 
 impl<'py> Step<'py> {
-    /// Steps with the same key from the same path are one path.
+    /// Returns the step's key. Steps with the same key from the same parent share a path.
     fn key(self, object: Object<'py>) -> (u8, u64) {
         let class = object.class().address() as u64;
         match self {
@@ -120,7 +121,8 @@ impl<'py> Paths<'py> {
             return Some(*path);
         }
         let above = parent.and_then(|parent| self.node(parent));
-        // A linked list would have a path for each link.
+        // A step that repeats the previous one is merged with it, or a linked list would have a
+        // path for each link.
         let goes_round = matches!(step, Step::Field(..))
             && above.is_some_and(|above| above.step.key(above.object) == (kind, key));
         let depth = above.map_or(0, |above| above.depth + 1);
@@ -146,7 +148,8 @@ impl<'py> Paths<'py> {
         Some(path)
     }
 
-    /// `bytes` is a guess at the block's size, unless it `is_exact`: then it is what is in use.
+    /// Notes that `path` holds the block at `address`. If `is_exact`, `bytes` is how much of the
+    /// block is in use. Otherwise it is an estimate of the block's size.
     pub fn find(&mut self, path: PathId, address: usize, bytes: u64, is_exact: bool) -> Option<()> {
         let node = self.nodes.get_mut(path.0 as usize)?;
         node.finds =
@@ -158,7 +161,7 @@ impl<'py> Paths<'py> {
         )
     }
 
-    /// Finds a tensor's data, and its own block.
+    /// Notes that `path` holds a tensor's data, and the block of its `TensorImpl`.
     pub fn find_tensor(&mut self, path: PathId, tensor: Tensor, memory: &mut Copier) -> Option<()> {
         if let Some(data) = tensor.data(memory) {
             let bytes = tensor.shape(memory).and_then(|shape| shape.bytes());
@@ -196,7 +199,8 @@ impl<'py> Paths<'py> {
         Some(())
     }
 
-    /// The name under which `owner` has one of `values`. `Some(None)` if it is its `__dict__`.
+    /// Returns the name of the attribute in which `owner` has one of `values`, or `Some(None)` if
+    /// that value is its `__dict__`.
     fn attribute<'a>(
         &self,
         owner: Object<'py>,
@@ -220,7 +224,7 @@ impl<'py> Paths<'py> {
         }
     }
 
-    /// `None` for a `__dict__`.
+    /// Defines the context of a path. Returns `None` for a `__dict__`, which has none of its own.
     fn define(
         &self,
         node: &Node<'py>,

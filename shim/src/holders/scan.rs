@@ -19,7 +19,7 @@ pub fn install() {
 
 #[cold]
 pub fn scan_if_requested(gil: Gil<'_>) -> Option<()> {
-    // A finalizer can get us here in the middle of a collection.
+    // A finalizer can bring us here in the middle of a collection, when no scan may run.
     let recording = &Process::current().filter(|_| !collector::is_running())?.recording;
     let ((scope, limit_ns), began) = (recording.file.take_scan_request()?, Instant::now());
     let (_errno, is_far) = (errno::Keep::new(), scope == ScanScope::Far);

@@ -1,5 +1,6 @@
-//! The search through Python's objects. A block is its first finder's, so the most lasting roots
-//! go first: the script's globals, then the user's functions from the outermost in, then the rest.
+//! Traverses Python's objects for a holder scan. A block is attributed to the first path that
+//! reaches it, so the longest-lived roots go first: the script's globals, then the user's functions
+//! from the outermost in, then the rest.
 
 use std::time::Instant;
 
@@ -15,10 +16,12 @@ use crate::record::samples;
 use crate::sys::allocator::{push, reserve};
 use crate::writer::Recording;
 
-/// Exclusive objects are entered at once, down to this depth, and need no table.
+/// Objects with a refcount of 1 are entered at once, down to this depth, and need no entry in
+/// `seen`.
 const MAX_DEPTH: u32 = 10;
 
-/// A dict with more keys, or within a container with more than the second, is itself a container.
+/// The most keys that a dict may have for each to get its own path: outside any container, and
+/// within one. A larger dict is treated as a container, whose values share a path.
 const MAX_NAMED_KEYS: [usize; 2] = [256, 32];
 
 #[derive(Clone, Copy, PartialEq)]
@@ -45,13 +48,13 @@ pub struct Search<'py> {
     pub graph_roots: Vec<GraphRoot>,
 }
 
-/// The `grad_fn` of a tensor that the search has found at `path`.
+/// The `grad_fn` of a tensor that the scan has found at `path`.
 pub struct GraphRoot {
     pub node: Node,
     pub path: PathId,
-    /// Of the thread that made the node, and of the node.
+    /// The number of the thread that made the node, and the node's own number.
     pub numbers: Option<(u64, u64)>,
-    /// Its place in the order of finding.
+    /// How many roots were found before this one.
     pub order: usize,
 }
 
@@ -73,7 +76,7 @@ impl<'py> Search<'py> {
         })
     }
 
-    /// Searches from the script's globals, and from the variables of every running function.
+    /// Scans from the script's globals, and from the variables of every running function.
     pub fn search_script_and_stacks(&mut self) {
         // Every function refers to its module's globals, which are roots of their own.
         self.gil.modules().for_each(|(_, globals)| _ = self.is_first_visit(globals.address()));
@@ -82,7 +85,7 @@ impl<'py> Search<'py> {
         self.functions(false);
     }
 
-    /// Searches from the globals of all other modules, and from the classes that have been found.
+    /// Scans from the globals of all other modules, and from the classes that have been found.
     pub fn search_libraries(&mut self) {
         self.modules(false);
         while let Some((class, path)) = self.classes.pop() {
@@ -90,7 +93,7 @@ impl<'py> Search<'py> {
         }
     }
 
-    /// Call it for each piece of work. It returns false once there is no time or no room.
+    /// Counts one piece of work, and returns false once the scan has run out of time or room.
     #[inline]
     pub fn goes_on(&mut self) -> bool {
         self.work = self.work.wrapping_add(1);
@@ -142,7 +145,8 @@ impl<'py> Search<'py> {
         variables: impl Iterator<Item = (Object<'py>, Object<'py>)>,
     ) {
         for (name, value) in variables {
-            // All are queued before any is entered, so that each gets its own name.
+            // All variables are queued before any is entered, so that each value is named after its
+            // own variable.
             self.visit(scope, Step::Variable(name), value, MAX_DEPTH);
         }
     }
@@ -161,7 +165,8 @@ impl<'py> Search<'py> {
         self.queue.clear();
     }
 
-    /// Returns whether the search goes on.
+    /// Enters or queues an object that `step` leads to from `parent`. Returns whether the scan goes
+    /// on.
     fn visit(&mut self, parent: PathId, step: Step<'py>, object: Object<'py>, depth: u32) -> bool {
         if !self.goes_on() {
             return false;

@@ -12,7 +12,7 @@ use crate::contexts::{block_flags, operators};
 use crate::run;
 use crate::writer::{EventWriter, Timing};
 
-/// Call it after the real allocation.
+/// Records an allocation. Call it after the real one.
 #[inline(always)]
 pub fn allocate(pool: Pool, address: usize, size: usize) {
     with_locator(
@@ -32,7 +32,7 @@ pub fn allocate(pool: Pool, address: usize, size: usize) {
     );
 }
 
-/// Records a block of a pool of which only some are recorded, as if it had `size` bytes.
+/// Records a block of a sampled pool, as if it had `size` bytes.
 #[inline(never)]
 pub fn sample(pool: Pool, address: usize, size: usize) {
     with_locator(Some(pool.kind), |locator| {
@@ -47,7 +47,7 @@ pub fn sample(pool: Pool, address: usize, size: usize) {
     });
 }
 
-/// Call it before the real release of what may be a sample.
+/// Records the release of a block, if it is a sample. Call it before the real release.
 #[cold]
 #[inline(never)]
 pub fn release_sample(kind: PoolKind, address: usize) {
@@ -59,10 +59,11 @@ pub fn release_sample(kind: PoolKind, address: usize) {
     });
 }
 
-/// Call it after the real allocation of a tensor.
+/// Records a tensor's allocation. Call it after the real one.
 pub fn tensor(pool: Pool, address: usize, size: usize, shape: Option<Shape>) {
     with_locator(Some(pool.kind), |locator| {
-        // Compiled code takes its tensors without an operator, from within the one that runs it.
+        // Compiled code allocates its tensors directly, so they count under the operator that runs
+        // it.
         let running = operators::state().running();
         let context = running.unwrap_or_else(|| locator.current());
         if size >= SMALL_BYTES {
@@ -75,7 +76,7 @@ pub fn tensor(pool: Pool, address: usize, size: usize, shape: Option<Shape>) {
     });
 }
 
-/// Call it before the real release of a tensor.
+/// Records a tensor's release. Call it before the real one.
 pub fn release_tensor(kind: PoolKind, address: usize) {
     let by = operators::state().running().unwrap_or_default();
     let event = Event::TensorRelease { kind, address: address as u64, by };
@@ -89,7 +90,7 @@ pub fn release_tensor(kind: PoolKind, address: usize) {
     });
 }
 
-/// Call it before the real release.
+/// Records a release. Call it before the real one.
 #[inline(always)]
 pub fn release(kind: PoolKind, address: usize) {
     with_locator(
@@ -116,7 +117,8 @@ fn note_collection(writer: &mut EventWriter<'_>, kind: PoolKind, address: usize)
     }
 }
 
-/// The reserved block at `address`, which the thread has just taken, is a segment of torch's.
+/// Records that the reserved block at `address`, which the thread has just allocated, is a segment
+/// of torch's allocator.
 pub fn segment(address: usize) {
     let _backing = block_flags::state().backing.raise();
     with_locator(Some(PoolKind::CudaReserved), |locator| {
@@ -147,7 +149,8 @@ impl PendingRelease {
         }
     }
 
-    /// Records the memory at its new place, if it was ours to begin with.
+    /// Records that the memory has moved to `address`. This counts only if the old range was
+    /// recorded.
     pub fn moved_to(self, pool: Pool, address: usize, size: usize) {
         with_locator(Some(self.0), |locator| {
             let (context, address, size) = (locator.of_block(size), address as u64, size as u64);

@@ -16,13 +16,13 @@ use crate::contexts::{Cache, block_flags, native, operators, pending_call};
 use crate::run::{self, Process};
 use crate::writer::Timing;
 
-/// A larger block is given its exact time.
+/// A block of this size or more is given its exact time.
 pub const SMALL_BYTES: usize = 64 << 10;
 
-/// The addresses at which such blocks have been, so that their releases get exact times too.
+/// The addresses at which large blocks have been, so that their releases get exact times too.
 pub static LARGE: Filter<512> = Filter::new();
 
-/// Writes the event that `find` gives. If it `walks`, it may read Python's frames.
+/// Writes the event that `find` returns. `walks` must be true if `find` reads Python's frames.
 #[inline(always)]
 fn write(
     find: impl FnOnce(&'static Process, Option<&Cache>) -> Option<(Event<'static>, Timing)>,
@@ -75,7 +75,8 @@ pub fn allocated_in_operator(address: usize, size: usize) -> bool {
         #[inline(always)]
         |_, cache| {
             (size < SMALL_BYTES).then_some(())?;
-            // SAFETY: the teardown ends the fast path, and waits for those who are walking.
+            // SAFETY: before Python's teardown frees thread states, `Process::end_script` turns the
+            // fast path off and waits for the threads that are walking.
             let mut context = unsafe { operators::state().undisturbed() }?;
             if block_flags::state().backing.is_set() {
                 context = cache?.known_backing(context)?;
@@ -135,13 +136,14 @@ pub fn tensor_released(event: Event<'static>, is_small: bool) -> bool {
     )
 }
 
-/// Neither the collector's work, nor the first of the teardown.
+/// Whether a release needs no extra event: the garbage collector is not running, and the release
+/// cannot be the first event of Python's teardown.
 #[inline(always)]
 fn is_plain_release(in_operator: bool) -> bool {
     !collector::is_running() && (in_operator || !Python::get().is_some_and(Python::is_finalizing))
 }
 
-/// For the return of an operator.
+/// Writes the event for an operator's return.
 #[inline(always)]
 pub fn in_operator(event: Event<'static>) -> bool {
     write(

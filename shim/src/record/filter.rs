@@ -1,4 +1,5 @@
-//! A set of addresses that may hold more than it was given, and is small enough to stay in a cache.
+//! A Bloom filter of addresses, with one hash, that is small enough to stay in the CPU's cache. It
+//! can give false positives.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,7 +11,7 @@ impl<const WORDS: usize> Filter<WORDS> {
         Self([const { AtomicU64::new(0) }; WORDS])
     }
 
-    /// Addresses with the same place are not told apart.
+    /// Returns the index of the address's bit. Addresses that share a bit cannot be told apart.
     #[inline(always)]
     pub fn place(&self, address: usize) -> usize {
         address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - 6 - WORDS.ilog2())

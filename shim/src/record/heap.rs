@@ -1,4 +1,4 @@
-//! The heap's events, as `MEMSHIM_HEAP` wants them.
+//! Records the heap's allocations and releases: all, a sample or none, as `MEMSHIM_HEAP` says.
 
 use std::cell::Cell;
 
@@ -21,7 +21,7 @@ struct Sampling {
 
 thread_state!(fn sampling() -> &Sampling = "memshim_heap_sampling");
 
-/// Call it after the real allocation.
+/// Records an allocation. Call it after the real one.
 #[inline(always)]
 pub fn allocated(address: usize, size: usize) {
     if HeapMode::Exact.is_current() {
@@ -39,8 +39,9 @@ pub fn allocated(address: usize, size: usize) {
     heap_calls::state().last_allocated.set(address);
 }
 
-/// Not inlined: one copy serves every hook, and stays in the instruction cache. Each case is a
-/// function of its own, so that the shortest saves no registers for the others.
+/// Records an allocation in exact mode. It is not inlined, so one copy serves every hook, and stays
+/// in the instruction cache. Each case is a function of its own, so that the shortest saves no
+/// registers for the others.
 #[inline(never)]
 fn exactly(address: usize, size: usize) {
     #[inline(never)]
@@ -62,13 +63,14 @@ fn exactly(address: usize, size: usize) {
     }
 }
 
-/// A large block counts as itself, and a small one as all the bytes since the last.
+/// Records a sample, and begins the recording if that is due. A large block counts with its own
+/// size, and a small one stands for `SAMPLE_BYTES`.
 #[cold]
 #[inline(never)]
 fn sample(address: usize, size: usize) {
     let left = &sampling().bytes_left;
     if Process::current().or_else(|| run::begin(Some(PoolKind::Heap))).is_none() {
-        // Where there is no run to wait for, the next blocks need not come this way.
+        // If the program runs untraced, the next blocks can skip this slow path.
         return left.set(if run::has_begun() { SAMPLE_BYTES } else { 0 });
     }
     if HeapMode::Exact.is_current() {
@@ -78,7 +80,7 @@ fn sample(address: usize, size: usize) {
     }
     let is_small = size < SAMPLE_BYTES as usize / 2;
     let gap = || samples::next_gap(run::thread_slot().stamps.last.get() ^ address as u64);
-    // A thread's first block would sample always be a sample.
+    // Without a random first gap, a thread's first block would always be a sample.
     if is_small && !sampling().has_begun.replace(true) {
         left.set(gap() - SAMPLE_BYTES / 2);
         return allocated(address, size);
@@ -89,7 +91,7 @@ fn sample(address: usize, size: usize) {
     blocks::sample(Pool::HEAP, address, if is_small { SAMPLE_BYTES as usize } else { size });
 }
 
-/// Call it before the real release.
+/// Records a release. Call it before the real one.
 #[inline(always)]
 pub fn released(address: usize) {
     #[inline(never)]
@@ -120,7 +122,7 @@ pub fn released(address: usize) {
     }
 }
 
-/// For a release that may fail. A sample is given up even then.
+/// Records a release that may fail. A sample counts as released even if the call fails.
 pub fn pending(address: usize) -> Option<PendingRelease> {
     if HeapMode::Exact.is_current() {
         return Some(PendingRelease::block(PoolKind::Heap, address));

@@ -1,4 +1,4 @@
-//! Records the events that are no allocation or release.
+//! Records the events that are neither allocations nor releases.
 
 use memshim_trace::context::ContextId;
 use memshim_trace::coverage::{BlindSpot, TorchCheck};
@@ -10,8 +10,8 @@ use super::fast_path;
 use crate::contexts::Locator;
 use crate::run::{self, Process};
 
-/// Lends `write` this thread's writer, and begins the recording first if that is due. If `write`
-/// returns false, an event of the pool `kind` is counted as lost.
+/// Calls `write` with this thread's locator, and begins the recording first if that is due. If
+/// `write` returns false, an event of the pool `kind` is counted as lost.
 #[inline(always)]
 pub fn with_locator(kind: Option<PoolKind>, write: impl FnOnce(&mut Locator<'_>) -> bool) {
     if let Some(process) = Process::current().or_else(|| run::begin(kind)) {
@@ -19,7 +19,8 @@ pub fn with_locator(kind: Option<PoolKind>, write: impl FnOnce(&mut Locator<'_>)
     }
 }
 
-/// Records an event that needs no context. `kind` is the pool whose figures are wrong if it is lost.
+/// Records an event that needs no context. `kind` is the pool whose figures are wrong if it is
+/// lost.
 #[inline(always)]
 pub fn event(kind: Option<PoolKind>, event: Event<'_>) {
     with_locator(
@@ -37,7 +38,7 @@ pub fn returned(context: ContextId) {
     }
 }
 
-/// Records a note that says where the program is.
+/// Records the note that `make` builds from the thread's current context.
 pub fn note(make: impl FnOnce(ContextId) -> Note) {
     with_locator(None, |locator| {
         let note = make(locator.current());
@@ -58,7 +59,7 @@ pub fn blind(spot: BlindSpot) {
     }
 }
 
-/// As [`blind`], for this process and for those that it forks. Recording need not have begun.
+/// Records a blind spot of this process and of those that it forks. Recording need not have begun.
 pub fn blind_for_good(spot: BlindSpot) {
     run::inherit_blind_spot(spot);
     blind(spot);

@@ -1,4 +1,5 @@
-//! Takes one block for every so many bytes of a pool, and knows those blocks again when they go.
+//! Keeps the set of sampled blocks that are alive, so that their releases can be recognised. A
+//! sampled pool records about one block for every `SAMPLE_BYTES` that are allocated.
 
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
@@ -14,17 +15,18 @@ use crate::writer::{ProcessLocal, Recording};
 
 const WORDS: usize = 2048;
 
-/// It spares nearly every release the map. A fork child inherits it, which only costs it some
-/// look-ups in its own map.
+/// This filter saves nearly every release a look-up in `LIVE`. A fork child inherits it, which only
+/// costs the child some needless look-ups.
 static FILTER: Filter<WORDS> = Filter::new();
 
-/// By place in the filter, how many samples are alive.
+/// How many live samples share each bit of the filter.
 static COUNTS: [AtomicU8; 64 * WORDS] = [const { AtomicU8::new(0) }; _];
 
 /// The addresses of the samples that are alive, in any pool.
 static LIVE: ProcessLocal<Mutex<Map<usize, PoolKind>>> = ProcessLocal::new();
 
-/// The bytes until the next sample. Uneven gaps keep samples from falling in step with a loop.
+/// Returns the number of bytes until the next sample. Uneven gaps keep samples from falling in step
+/// with a loop.
 pub fn next_gap(chance: u64) -> u64 {
     let mixed = (chance ^ chance >> 29).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     SAMPLE_BYTES / 2 + (mixed >> 32) % SAMPLE_BYTES
@@ -35,7 +37,8 @@ pub fn may_be_sample(address: usize) -> bool {
     FILTER.may_have(address)
 }
 
-/// Under the lock. A count that has reached its top stays there.
+/// Updates the count and the filter's bit for `address`. Call it with `LIVE` locked. A count that
+/// has reached its maximum stays there.
 fn count(address: usize, change: i8) {
     if let Some(count) =
         COUNTS.get(FILTER.place(address)).filter(|count| count.load(Relaxed) < u8::MAX)
@@ -54,7 +57,7 @@ pub fn has(recording: &'static Recording, address: usize) -> bool {
     may_be_sample(address) && run::while_busy(|| lock(recording).contains_key(&address))
 }
 
-/// False if there is no room.
+/// Adds a sample to the set. Returns false if there is no room.
 pub fn add(recording: &'static Recording, kind: PoolKind, address: usize) -> bool {
     let _errno = errno::Keep::new();
     let mut all = lock(recording);
@@ -65,7 +68,8 @@ pub fn add(recording: &'static Recording, kind: PoolKind, address: usize) -> boo
     has_room
 }
 
-/// Whether it was one of this pool. Python passes the heap's blocks through its allocator too.
+/// Removes a sample, and returns whether the pool `kind` had one at `address`. The pool is checked
+/// because the heap's blocks pass through Python's allocator too.
 pub fn remove(recording: &'static Recording, kind: PoolKind, address: usize) -> bool {
     let _errno = errno::Keep::new();
     let mut all = lock(recording);

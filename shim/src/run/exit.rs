@@ -28,12 +28,12 @@ const INIT_EXIT_TIMEOUT: Duration = Duration::from_secs(10);
 pub enum Exit {
     /// `exit` has run all other handlers, and has only the streams left to flush.
     AfterHandlers,
-    /// `_exit`.
+    /// The program has called `_exit`, which runs no handlers.
     Immediate,
 }
 
-/// It may not return. For `_exit` it takes no lock and allocates nothing, since a signal handler
-/// may be the caller.
+/// Records the exit, and may end the process instead of returning. For `_exit` it takes no lock and
+/// allocates nothing, since a signal handler may be the caller.
 pub fn record(code: c_int, exit: Exit) {
     let Some(process) = Process::current().filter(|process| process.is_this_process()) else {
         return;
@@ -73,7 +73,8 @@ fn wait_if_another_thread_exits(pid: u32) {
     }
 }
 
-/// A fork child `takes_sample` of itself, because it may have copied most just before it ends.
+/// Stops recording, and publishes the exit to the recorder. With `takes_sample`, it also samples
+/// the process's resident memory: a fork child may have copied the most pages just before it ends.
 fn tell_recorder(process: &Process, code: c_int, takes_sample: bool) {
     Process::stop();
     let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
@@ -91,7 +92,8 @@ fn wait_for_recorder(process: &Process) {
     let control = &process.run.control;
     let timeout =
         if process.recording.file.identity.pid == 1 { INIT_EXIT_TIMEOUT } else { EXIT_TIMEOUT };
-    // The recorder is a fork of this program, whose file cannot be written until it is gone.
+    // The recorder is a fork of this program, so the program's executable cannot be overwritten
+    // until the recorder is gone.
     let is_gone = || control.recorder().is_none_or(|recorder| !recorder.is_alive());
     time::wait_until(timeout, || {
         let goes_on_for_others = process.recording.file.is_retired() && !control.is_over();

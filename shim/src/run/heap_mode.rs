@@ -10,7 +10,7 @@ pub enum HeapMode {
     Off,
 }
 
-/// Every malloc reads it, so it is not behind a pointer. It is 0 until a run has begun.
+/// The current mode. Every malloc reads it, so it is a plain static. It is 0 until a run has begun.
 static CURRENT: AtomicU8 = AtomicU8::new(0);
 
 impl HeapMode {

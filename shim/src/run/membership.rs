@@ -18,7 +18,8 @@ pub struct Run {
     pub heap_is_bypassed: bool,
     /// Every block gets a native stack.
     pub(super) native_everywhere: bool,
-    /// What any library asks of the CUDA driver is recorded, and not only what torch's allocator asks.
+    /// Every library's calls to the CUDA driver are recorded, and not only those of torch's
+    /// allocator.
     pub records_driver_calls: bool,
     pub(super) last_in_line: LastInLine,
 }

@@ -47,7 +47,7 @@ pub fn while_busy<T>(work: impl FnOnce() -> T) -> T {
 
 struct WipedOnFork {
     process: AtomicPtr<Process>,
-    /// This process has had its one try at joining the run.
+    /// This process has tried to join the run, which it does only once.
     tried: AtomicBool,
 }
 
@@ -62,15 +62,15 @@ impl Process {
         unsafe { PAGE.0.process.load(Acquire).as_ref() }
     }
 
-    /// True for the first caller in each process.
+    /// Returns true only for the first caller in each process.
     pub(super) fn may_try() -> bool {
         !PAGE.0.tried.load(Relaxed) && !PAGE.0.tried.swap(true, Relaxed)
     }
 
     pub(super) fn start(run: &'static Run, file: RingFile) -> &'static Self {
         static EXIT_KEY: OnceLock<Option<ExitKey<Cache>>> = OnceLock::new();
-        // SAFETY: the page holds nothing but `PAGE`, for which all zeros is the first state. On a
-        // kernel before 4.14 the call fails, and `forget_parent` has to do.
+        // SAFETY: the page holds nothing but `PAGE`, whose initial state is all zeros. On a kernel
+        // before 4.14 the call fails, and `forget_parent` does the wiping instead.
         _ = unsafe {
             rustix::mm::madvise(
                 (&raw const PAGE).cast_mut().cast(),
@@ -95,7 +95,7 @@ impl Process {
         PAGE.0.process.store(null_mut(), Release);
     }
 
-    /// In a fork child, does by hand what the kernel may not have done.
+    /// Clears the parent's state in a fork child, in case the kernel has not wiped the page.
     pub(super) fn forget_parent() {
         if Self::current().is_none_or(|process| !process.is_this_process()) {
             Self::stop();
@@ -103,13 +103,14 @@ impl Process {
         }
     }
 
-    /// False in a vfork child, which shares its parent's memory.
+    /// Whether the caller is the recorded process. A vfork child is not, though it shares its
+    /// memory.
     pub(super) fn is_this_process(&self) -> bool {
         rustix::process::getpid().as_raw_nonzero().get() as u32 == self.recording.file.identity.pid
     }
 
-    /// Lends `write` this thread's writer. If it returns false, an event of the pool `kind` is
-    /// counted as lost.
+    /// Calls `write` with this thread's locator. If `write` returns false, an event of the pool
+    /// `kind` is counted as lost.
     #[inline(always)]
     pub fn write(
         &'static self,
@@ -155,7 +156,8 @@ impl Process {
         if !locator.writer.write(Event::ScriptEnd) {
             self.recording.file.count_lost(None);
         }
-        // Set even if the event was lost, or every free of the teardown would sleep here.
+        // The flag is set even if the event was lost, or every free of the teardown would sleep
+        // here.
         self.script_ended.store(true, Relaxed);
     }
 }

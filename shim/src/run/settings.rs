@@ -22,13 +22,13 @@ pub struct Settings {
     pub scans_holders: bool,
     pub native_everywhere: bool,
     pub is_quiet: bool,
-    /// `None` for the best that the machine has.
+    /// The clock's source, or `None` for the best that the machine has.
     pub clock: Option<Source>,
 }
 
 impl Settings {
-    /// A bad value counts as none. Every program reads the variables, but only the one that starts
-    /// the run `complains` of them.
+    /// Reads the settings. A bad value counts as unset. Every program reads the variables, but only
+    /// the one that starts the run passes `complains`, and warns of bad ones.
     pub fn read(complains: bool) -> Self {
         if complains {
             name_unknown_variables();
@@ -65,7 +65,7 @@ struct Reader {
 }
 
 impl Reader {
-    /// `expected` tells the user what `parse` takes.
+    /// Parses the variable `name`. `expected` describes the valid values, for the warning.
     fn value<T>(
         &self,
         name: &str,
@@ -86,7 +86,7 @@ fn choose<T, const N: usize>(text: &[u8], choices: [(&str, T); N]) -> Option<T> 
     choices.into_iter().find(is_meant).map(|(_, meaning)| meaning)
 }
 
-/// A misspelt variable would otherwise be ignored without a word.
+/// Warns of unknown `MEMSHIM_` variables, so that a misspelt one is not ignored silently.
 fn name_unknown_variables() {
     for name in environment::names() {
         let is_for_us = name

@@ -1,8 +1,8 @@
-//! Forks the recorder, so that the job cannot tell.
+//! Forks the recorder, in a way that the job does not notice.
 //!
-//! The forks are made by `clone`, with no exit signal: none of the job's fork handlers runs, it gets
-//! no SIGCHLD, and its `wait` sees no child. That is safe only while the job has one thread, which is
-//! nearly always so this early. Otherwise libc's `fork` does it.
+//! The forks are made by `clone`, with no exit signal: none of the job's fork handlers runs, it
+//! gets no SIGCHLD, and its `wait` sees no child. That is safe only while the job has one thread,
+//! which is nearly always so this early. Otherwise libc's `fork` does it.
 
 use std::ffi::{c_int, c_void};
 use std::fs::File;
@@ -29,10 +29,11 @@ pub fn recorder(
     (trace, trace_bytes): (File, u64),
     older: Option<&Path>,
 ) -> io::Result<()> {
-    // The recorder never unblocks them: it has to outlast a SIGTERM to the whole job, and it ends
-    // by itself when the job has.
+    // The recorder never unblocks signals: it has to outlast a SIGTERM to the whole job, and it
+    // ends by itself when the job has.
     let _blocked = BlockedSignals::all();
-    // An orphan would come back to such a process as an ordinary child, for `wait` to hang on.
+    // Init and subreapers adopt orphans. After a double fork, the recorder would become an ordinary
+    // child of such a job, whose `wait` would then hang on it.
     let adopts_orphans = rustix::process::getpid().is_init()
         || rustix::process::child_subreaper().is_ok_and(|is| is.is_some());
     let mut trace = Some(trace);
@@ -40,7 +41,7 @@ pub fn recorder(
         let Some(trace) = trace.take() else { return 0 };
         report_exhaustion(spool);
         // Whatever happens, this process must not return into the job's code. `serve` has already
-        // told the job of a panic.
+        // reported any panic to the job.
         _ = std::panic::catch_unwind(AssertUnwindSafe(|| match detach(trace) {
             Ok(trace) => memshim_recorder::serve(spool, control, (trace, trace_bytes), older),
             Err(error) => control.fail(error.into()),
@@ -83,8 +84,9 @@ fn fork(work: Work<'_>) -> io::Result<Pid> {
     }
 }
 
-/// It goes through libc's wrapper, which before glibc 2.25 has a cached pid to correct. With the raw
-/// system call, an `abort` in the child would send its signal to the job.
+/// Forks with no exit signal. The call goes through libc's wrapper, which before glibc 2.25 has a
+/// cached pid to correct. With the raw system call, an `abort` in the child would send its signal
+/// to the job.
 fn clone(mut work: Work<'_>) -> io::Result<Pid> {
     const STACK_BYTES: usize = 1 << 20;
 
@@ -94,8 +96,8 @@ fn clone(mut work: Work<'_>) -> io::Result<Pid> {
     }
 
     let access = ProtFlags::READ | ProtFlags::WRITE;
-    // SAFETY: the stack is a new mapping, whose lowest page is made a guard. With no flags the child
-    // gets a copy of everything, so this process can give up its own copy at once.
+    // SAFETY: the stack is a new mapping, whose lowest page is made a guard. With no flags the
+    // child gets a copy of everything, so this process can give up its own copy at once.
     unsafe {
         let stack =
             mm::mmap_anonymous(std::ptr::null_mut(), STACK_BYTES, access, MapFlags::PRIVATE)?;
@@ -107,7 +109,8 @@ fn clone(mut work: Work<'_>) -> io::Result<Pid> {
     }
 }
 
-/// Has the job told when the recorder runs out of memory, which would otherwise abort it in silence.
+/// Arranges for the job to be notified if the recorder runs out of memory, which would otherwise
+/// abort the recorder silently.
 fn report_exhaustion(spool: &Spool) {
     static CONTROL: OnceLock<Control> = OnceLock::new();
     if Control::open(spool).is_ok_and(|control| CONTROL.set(control).is_ok()) {
@@ -118,7 +121,7 @@ fn report_exhaustion(spool: &Spool) {
     }
 }
 
-/// Lets go of all that is the job's: its terminal, folder, descriptors and name.
+/// Detaches the recorder from all that is the job's: its terminal, folder, descriptors and name.
 fn detach(trace: File) -> io::Result<File> {
     _ = rustix::process::setsid();
     _ = rustix::process::chdir("/");

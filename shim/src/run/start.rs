@@ -44,7 +44,8 @@ fn run_prefix(out: &Path) -> String {
     format!("{:x}:", hash(out))
 }
 
-/// The run, and the root's ring if this program has started it. `None` to run untraced.
+/// Returns the run, and the root's ring if this program has started the run. Returns `None` if the
+/// program is to run untraced.
 pub fn start() -> Option<(Run, Option<RingFile>)> {
     // Under an exported LD_PRELOAD, memanalyze would displace the trace that it is about to read.
     if std::env::current_exe().is_ok_and(|program| program.ends_with("memanalyze")) {
@@ -67,7 +68,7 @@ pub fn start() -> Option<(Run, Option<RingFile>)> {
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
                 new_run(out, &settings, Start::AsAnotherUser)
             }
-            // Another machine, another namespace, or the run is over.
+            // The run is over, or it is on another machine or in another namespace.
             _ => new_run(out, &settings, Start::BesideAnotherRun),
         },
         None => new_run(out, &settings, Start::First),
@@ -80,14 +81,14 @@ pub fn start() -> Option<(Run, Option<RingFile>)> {
 enum Start {
     First,
     BesideAnotherRun,
-    /// It may not open the spool of the run that it was started in.
+    /// The program has no permission to open the spool of the run that it was started in.
     AsAnotherUser,
 }
 
 /// What could not be made.
 enum Trouble {
     Trace(io::Error),
-    /// With the folder that was to hold it.
+    /// The spool could not be made in this folder.
     Spool(PathBuf, io::Error),
     Recorder(io::Error),
 }
@@ -148,7 +149,8 @@ fn new_run(
         let file =
             RingFile::create(&spool, &run.control, run.identity.clone()).map_err(in_spool)?;
 
-        // Last, so that an older trace is moved only for a run that can be recorded.
+        // The trace is claimed last, so that an older one is moved only for a run that can be
+        // recorded.
         let claim = if start == Start::First { claim::claim } else { claim::claim_beside };
         let claim::Claim { file: trace, path, older } = claim(out).map_err(Trouble::Trace)?;
         let header = Record::Run(record::Run {
@@ -232,7 +234,7 @@ fn unix_ns_at_zero(clock: &Clock) -> Option<u64> {
     now_ns.checked_sub(clock.elapsed_ns())
 }
 
-/// `program`, as running in this process from now on.
+/// Returns `program` with the ids of this process, and with the present as its time of joining.
 pub fn identify(control: &Control, program: Identity) -> io::Result<Identity> {
     let number = |pid: rustix::process::Pid| pid.as_raw_nonzero().get() as u32;
     Ok(Identity {
@@ -244,7 +246,7 @@ pub fn identify(control: &Control, program: Identity) -> io::Result<Identity> {
     })
 }
 
-/// Tells children where the run is, in terms that hold in any working folder.
+/// Sets the environment variables by which children find the run, with absolute paths.
 pub fn export(run: Option<&Run>) {
     let Some(out) = OUT.get() else { return };
     let spool = run.map_or(&[][..], |run| run.spool.path().as_os_str().as_bytes());

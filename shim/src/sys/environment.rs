@@ -1,7 +1,7 @@
 //! The process's environment, read and changed in place.
 //!
-//! Not through `getenv` and `setenv`: bash, for one, has its own, which do not work before its
-//! `main`.
+//! This avoids `getenv` and `setenv`, because some programs define their own. Those of bash do not
+//! work before its `main`.
 
 use std::ffi::{CStr, CString, c_char};
 use std::ptr::null_mut;
@@ -10,15 +10,15 @@ unsafe extern "C" {
     static mut environ: *mut *mut c_char;
 }
 
-/// False until libc has been initialised.
+/// Returns false until libc has been initialised.
 pub fn exists() -> bool {
     // SAFETY: this copies a pointer that only start-up and the program's own calls change.
     !unsafe { environ }.is_null()
 }
 
 fn entries() -> impl Iterator<Item = &'static CStr> {
-    // SAFETY: `environ` is null or an array of C strings that ends in null. We read it only while
-    // the program starts, before it can have changed or freed any of them.
+    // SAFETY: `environ` is null or an array of C strings that ends in null. This relies on no
+    // thread changing it meanwhile, which holds while the program starts.
     (0..).map_while(|index| unsafe {
         let entry = exists().then(|| *environ.add(index)).filter(|entry| !entry.is_null())?;
         Some(CStr::from_ptr(entry))
@@ -29,7 +29,7 @@ fn value_in<'a>(entry: &'a CStr, name: &str) -> Option<&'a [u8]> {
     entry.to_bytes().strip_prefix(name.as_bytes())?.strip_prefix(b"=")
 }
 
-/// An empty value counts as none.
+/// Returns the value of a variable. An empty value counts as unset.
 pub fn get(name: &str) -> Option<&'static [u8]> {
     entries().find_map(|entry| value_in(entry, name)).filter(|value| !value.is_empty())
 }
@@ -39,7 +39,8 @@ pub fn names() -> impl Iterator<Item = &'static [u8]> {
     entries().filter_map(|entry| entry.to_bytes().split(|&byte| byte == b'=').next())
 }
 
-/// Only for our constructor, where no call that changes the environment can be in progress.
+/// Sets a variable. Call it only from our constructor, where no other call can be changing the
+/// environment.
 pub fn set(name: &str, value: &[u8]) {
     if get(name) == Some(value) {
         return;

@@ -11,14 +11,15 @@ use super::time::wait_until;
 
 const TIMEOUT: Duration = Duration::from_millis(200);
 
-/// How many threads hold the gate, and how many are forking.
+/// These count the threads that hold the gate, and the threads that are forking.
 static HOLDERS: AtomicU32 = AtomicU32::new(0);
 static FORKS: AtomicU32 = AtomicU32::new(0);
 
-/// The thread that forks runs other libraries' fork handlers, which may call a hook.
+/// The thread that is forking. It may pass the gate, because it runs other libraries' fork
+/// handlers, which may call a hook.
 static FORKING_THREAD: AtomicU32 = AtomicU32::new(0);
 
-/// No fork begins until this is dropped.
+/// A guard that makes forks wait until it is dropped.
 pub struct Held(());
 
 pub fn hold() -> Held {

@@ -10,12 +10,13 @@ use super::thread_state::{Flag, thread_state};
 
 #[derive(Zeroable)]
 pub struct HeapCalls {
-    /// The real allocator is running. It may hold its locks, and what it maps counts as its blocks.
+    /// The real allocator is running, and may hold its locks. Its own mappings are not recorded,
+    /// since the blocks in them are.
     pub in_allocator: Flag,
     /// The latest block that passed our hooks. With it, a wrapper around another allocator can tell
     /// whether that one called malloc.
     pub last_allocated: Cell<usize>,
-    /// The block that `delete` has recorded, and that `free` must therefore pass over.
+    /// The block that `delete` has recorded, and that `free` must therefore not record again.
     pub deleting: Cell<usize>,
 }
 
@@ -23,8 +24,8 @@ thread_state!(pub fn state() -> &HeapCalls = "memshim_heap_calls");
 
 /// Whether the program's calls go to another malloc and never reach ours.
 pub fn malloc_is_bypassed() -> bool {
-    // Only a call can tell. An executable that takes malloc's address has a stub of that name,
-    // and a wrapper in front of us may well pass its calls on.
+    // Only a trial call can show this. An executable that takes malloc's address has a stub of that
+    // name, and a wrapper in front of us may well pass its calls on.
     let thread = state();
     let Some((malloc, free)) = symbols::global(c"malloc").zip(symbols::global(c"free")) else {
         return false;

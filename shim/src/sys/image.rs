@@ -52,7 +52,7 @@ pub fn load_count() -> u64 {
     count
 }
 
-/// It gets a library and the count of loads, and returns true to stop.
+/// A callback that gets a library and the count of loads, and returns true to stop.
 type Visitor<'a> = &'a mut dyn FnMut(Image<'_>, u64) -> bool;
 
 fn for_each(mut visitor: Visitor<'_>) {
@@ -105,7 +105,8 @@ impl<'a> Image<'a> {
         name.windows(part.len()).any(|window| window == part.as_bytes())
     }
 
-    /// The bytes from an address of the file to the end of its segment.
+    /// Returns the mapped bytes from `start`, a virtual address in the ELF file, to the end of its
+    /// segment.
     pub fn bytes_from(self, start: u64) -> Option<&'a [u8]> {
         let readable = self.segments(libc::PT_LOAD).filter(|at| at.p_flags & libc::PF_R != 0);
         let mut ranges = readable.map(|at| at.p_vaddr..at.p_vaddr + at.p_filesz);
@@ -150,7 +151,8 @@ impl<'a> Image<'a> {
         let (_, symbol) = found.ok()?.filter(|(_, symbol)| !symbol.is_undefined())?;
         let address = self.address_of(symbol.st_value);
         if symbol.st_symtype() == abi::STT_GNU_IFUNC {
-            // SAFETY: such a symbol is a function that chooses the real one, and returns it.
+            // SAFETY: an IFUNC symbol is a resolver, which returns the address of the real
+            // function.
             let chosen =
                 unsafe { std::mem::transmute::<usize, extern "C" fn() -> usize>(address)() };
             return Some(chosen..chosen);
@@ -192,7 +194,8 @@ impl ImportSlot<'_> {
         unsafe { AtomicUsize::from_ptr(self.address as *mut usize) }
     }
 
-    /// The function that it leads to, or `None` if the loader will bind it at its first call.
+    /// Returns the function that the slot points to, or `None` if the loader has yet to bind it
+    /// lazily.
     pub fn target(&self) -> Option<usize> {
         Some(self.word().load(Ordering::Relaxed)).filter(|at| !self.image.addresses().contains(at))
     }
@@ -209,7 +212,8 @@ impl ImportSlot<'_> {
             let start = self.image.address_of(range.p_vaddr);
             (page_of(start)..page_of(start + range.p_memsz as usize)).contains(&page)
         });
-        // SAFETY: the loader has made this page read-only, and so it is again afterwards.
+        // SAFETY: the page belongs to a loaded library, stays readable throughout, and ends up
+        // read-only as the loader left it.
         let protect = |access| unsafe { mprotect(page as *mut c_void, PAGE_BYTES, access).ok() };
         if is_read_only {
             protect(MprotectFlags::READ | MprotectFlags::WRITE)?;

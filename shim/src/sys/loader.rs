@@ -11,7 +11,7 @@ use crate::sys::symbols::{self, Lazy, Symbol};
 
 pub type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void;
 
-/// The `dlsym` behind our own, which may be another preload's.
+/// Returns the next `dlsym` after our own, which may be another preload's.
 pub fn real_dlsym() -> Dlsym {
     unsafe extern "C" fn find_nothing(_: *mut c_void, _: *const c_char) -> *mut c_void {
         std::ptr::null_mut()
@@ -22,14 +22,16 @@ pub fn real_dlsym() -> Dlsym {
     REAL.get(|| symbols::other(c"dlsym")).map_or(find_nothing, |real| unsafe { real.function() })
 }
 
-/// The definition behind ours in the global scope.
+/// Returns the next definition after ours in the global scope.
 pub fn next(name: &CStr) -> Option<Symbol> {
     look_up(libc::RTLD_NEXT, name)
 }
 
-/// A definition other than ours: in the global scope, else in a library with `hint` in its name.
+/// Finds a definition other than ours, in the global scope or else in a library with `hint` in its
+/// name.
 pub fn hinted(name: &CStr, hint: &str) -> Option<Symbol> {
-    // One at a time, since nothing may be opened while the loader's list is being walked.
+    // The libraries are fetched one at a time, since `dlopen` must not be called while the loader's
+    // list is being walked.
     let mut named = (0..).map_while(|index: usize| {
         let mut seen = 0..;
         Library::first(|library| library.is_named(hint) && seen.next() == Some(index))
@@ -37,7 +39,7 @@ pub fn hinted(name: &CStr, hint: &str) -> Option<Symbol> {
     next(name).or_else(|| named.find_map(|library| library.find(name)))
 }
 
-/// `handle` is a pseudo-handle, or came from `dlopen`.
+/// Calls the real `dlsym`. `handle` must be a pseudo-handle, or come from `dlopen`.
 fn look_up(handle: *mut c_void, name: &CStr) -> Option<Symbol> {
     let _errno = crate::sys::errno::Keep::new();
     // SAFETY: `handle` is valid, and `name` is a C string.
@@ -54,7 +56,7 @@ fn clear_error() {
     unsafe { (libc::dlerror(), libc::dlerror()) };
 }
 
-/// A copy of a loaded library's path and place. The main program has an empty path.
+/// A copy of a loaded library's path and address range. The main program has an empty path.
 pub struct Library {
     path: [u8; libc::PATH_MAX as usize],
     pub addresses: Range<usize>,
@@ -88,8 +90,8 @@ impl Library {
         self.path().to_bytes().rsplit(|&byte| byte == b'/').next().unwrap_or_default()
     }
 
-    /// A definition other than ours in this library or in those it needs. If there is one, the
-    /// library is kept loaded for good, so that the address stays valid.
+    /// Finds a definition other than ours in this library or in those it needs. If there is one,
+    /// the library is kept loaded for good, so that the address stays valid.
     pub fn find(&self, name: &CStr) -> Option<Symbol> {
         let _errno = crate::sys::errno::Keep::new();
         // SAFETY: the path is a C string, and with RTLD_NOLOAD nothing new is loaded.

@@ -18,7 +18,7 @@ const LINES: usize = 256;
 
 /// Reads words of this process's memory.
 pub trait Memory {
-    /// `None` if `address` is not that of a word that can be read.
+    /// Returns the word at `address`, or `None` if it cannot be read.
     fn word(&mut self, address: usize) -> Option<usize>;
 
     /// The word at `offset` in the structure at `address`.
@@ -42,7 +42,7 @@ impl Direct {
 impl Memory for Direct {
     #[inline(always)]
     fn word(&mut self, address: usize) -> Option<usize> {
-        // SAFETY: the promise that was given to `new`.
+        // SAFETY: the caller of `new` has promised that the word is mapped.
         Some(unsafe { crate::sys::peek::read(address, 0) })
     }
 }
@@ -57,16 +57,17 @@ impl Memory for Probed {
     }
 }
 
-/// It has two descriptors, so keep it only for one piece of work.
+/// Reads memory by having the kernel copy it through a pipe. It holds two descriptors, so keep it
+/// only for one piece of work.
 pub struct Copier {
     pipe: (OwnedFd, OwnedFd),
-    /// The latest lines that were copied. Objects that belong together mostly lie together.
+    /// A cache of the lines copied last. Related objects mostly lie close together.
     lines: Box<[Line; LINES]>,
 }
 
 #[derive(Zeroable)]
 struct Line {
-    /// 0 for a line that has not been used.
+    /// The line's start, or 0 if the entry has not been used.
     address: usize,
     is_mapped: bool,
     words: [usize; LINE_WORDS],

@@ -1,4 +1,5 @@
-//! The shim's way to the kernel, libc and the loader. Nothing here knows what is being recorded.
+//! The shim's interface to the kernel, libc and the loader. Nothing here knows what is being
+//! recorded.
 
 pub mod allocator;
 pub mod environment;

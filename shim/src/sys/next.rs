@@ -51,14 +51,15 @@ functions! {
 
 static FUNCTIONS: OnceLock<Functions> = OnceLock::new();
 
-/// `None` while they are being looked up: another preload's `dl_iterate_phdr` may allocate, and
-/// then the arena must serve.
+/// Returns the real functions, or `None` while they are being looked up. Another preload's
+/// `dl_iterate_phdr` may allocate during the look-up, and the arena then serves that request.
 #[inline(always)]
 pub fn functions() -> Option<&'static Functions> {
     FUNCTIONS.get().or_else(first_call)
 }
 
-/// For callers that may be inside another allocator, which the look-up might enter again.
+/// Returns the real functions only if they have been looked up already. It is for callers that may
+/// be inside another allocator, which the look-up might re-enter.
 #[inline]
 pub fn functions_if_known() -> Option<&'static Functions> {
     FUNCTIONS.get()

@@ -5,16 +5,18 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::arch::UNMAPPABLE;
 
+/// Reads a `T` at `address + offset`.
+///
 /// # Safety
-/// A valid `T` lies at that place.
+/// A valid, aligned `T` lies at that address.
 #[inline(always)]
 pub unsafe fn read<T>(address: usize, offset: usize) -> T {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller has promised that a valid `T` lies there.
     unsafe { ((address + offset) as *const T).read() }
 }
 
-/// Whether the word at `address` can be read. The kernel tries, so no signal is raised. Under an
-/// emulator that does not try, nothing counts as readable.
+/// Whether the word at `address` can be read. The kernel does the reading, so no signal is raised.
+/// Under an emulator that skips that read, nothing counts as readable.
 pub fn is_readable(address: usize) -> bool {
     static TRIES: AtomicBool = AtomicBool::new(false);
     let error_for = |address: usize| {
@@ -29,7 +31,7 @@ pub fn is_readable(address: usize) -> bool {
     TRIES.load(Relaxed) && address != 0 && error_for(address) == Some(libc::EINVAL)
 }
 
-/// The word at a place that may hold anything, or nothing.
+/// Returns the word at `address + offset`, or `None` if that is misaligned or not mapped.
 pub fn try_word(address: usize, offset: usize) -> Option<usize> {
     let address = address.checked_add(offset).filter(|address| address.is_multiple_of(8))?;
     // SAFETY: the word is mapped and aligned, and any bits are a valid number.

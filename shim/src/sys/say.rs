@@ -1,4 +1,4 @@
-//! The shim's one way to speak: a `memshim:` line on stderr.
+//! Prints the shim's messages, each as one `memshim:` line on stderr.
 
 use std::fmt;
 use std::io::{Cursor, Write};
@@ -10,7 +10,7 @@ macro_rules! say {
 }
 pub(crate) use say;
 
-/// Takes no lock and allocates nothing, so a hook may call it.
+/// Prints one line. It takes no lock and allocates nothing, so a hook may call it.
 pub fn line(text: fmt::Arguments<'_>) {
     let _errno = crate::sys::errno::Keep::new();
     let mut line = Cursor::new([0; 1024]);
@@ -30,7 +30,7 @@ pub fn line(text: fmt::Arguments<'_>) {
     }
 }
 
-/// Holds back this thread's signals until dropped.
+/// A guard that blocks this thread's signals until it is dropped.
 pub struct BlockedSignals(libc::sigset_t);
 
 impl BlockedSignals {

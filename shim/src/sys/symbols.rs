@@ -1,4 +1,4 @@
-//! Finds functions in the libraries of the job, without a trace in the loader's state.
+//! Finds functions in the libraries of the job, without changing the loader's state.
 //!
 //! The libraries are searched in the order of their loading. For those that the program started
 //! with, that is the order in which the loader binds. It also reaches the ones that Python opens
@@ -30,6 +30,8 @@ pub(crate) use c_name;
 pub struct Symbol(pub usize);
 
 impl Symbol {
+    /// Casts the address to a function pointer.
+    ///
     /// # Safety
     /// `F` is the type of a pointer to this function.
     #[inline]
@@ -43,14 +45,14 @@ impl Symbol {
         self.is_in(|library| library.is_ours())
     }
 
-    /// Whether it lies in a library that `is_wanted`.
+    /// Whether the symbol lies in a library for which `is_wanted` returns true.
     pub fn is_in(self, is_wanted: impl Fn(Image<'_>) -> bool) -> bool {
         image::find_map(|library| library.addresses().contains(&self.0).then(|| is_wanted(library)))
             .unwrap_or(false)
     }
 }
 
-/// The addresses of the first definition.
+/// Returns the address range of the first definition of `name`.
 pub fn extent(name: &CStr) -> Option<Range<usize>> {
     image::find_map(|library| library.definition(name))
 }
@@ -70,7 +72,7 @@ pub fn next(name: &CStr) -> Option<Symbol> {
     })
 }
 
-/// As [`next`], and failing that a definition in front of ours.
+/// Returns the first definition after ours, or failing that one in front of ours.
 pub fn other(name: &CStr) -> Option<Symbol> {
     let in_front = || global(name).filter(|symbol| !symbol.is_ours());
     next(name).or_else(in_front)
@@ -93,7 +95,7 @@ impl Lazy {
         }
     }
 
-    /// The function that is here, which is `symbol` if there was none.
+    /// Stores `symbol` if no function is cached yet, and returns the cached one.
     pub fn get_or_set(&self, symbol: Symbol) -> Symbol {
         self.0
             .compare_exchange(0, symbol.0, Ordering::Relaxed, Ordering::Relaxed)

@@ -9,7 +9,8 @@ use std::sync::atomic::{Ordering, compiler_fence};
 
 /// Defines `fn $name()`, which gives the calling thread's `$type`. A new thread's is all zeros.
 ///
-/// The type is made of `Cell`s, and so is not `Sync`: the reference cannot leave its thread.
+/// The type must be made of `Cell`s, so that it is not `Sync` and the reference cannot leave its
+/// thread.
 macro_rules! thread_state {
     ($(#[$attribute:meta])* $visibility:vis fn $name:ident() -> &$type:ty = $symbol:literal) => {
         $crate::arch::thread_local_block!(fn thread_state_address() -> *const $type = $symbol);
@@ -26,7 +27,7 @@ macro_rules! thread_state {
 }
 pub(crate) use thread_state;
 
-/// A flag of one thread's, which is raised for the length of a scope.
+/// A per-thread flag that is set for the length of a scope.
 #[derive(bytemuck::Zeroable)]
 pub struct Flag(Cell<bool>);
 

@@ -1,8 +1,8 @@
 //! Stops the other threads of a process that is about to exit, as the exit itself would.
 //!
 //! Each is sent a signal whose handler never returns. A thread runs no more of the job's code once
-//! such a signal is pending, unless it blocks the signal. So this uses the one with which glibc
-//! tells all threads of a `setuid`, and which glibc lets no program block.
+//! such a signal is pending, unless it blocks the signal. So this uses the signal by which glibc
+//! applies `setuid` to all threads, and which it lets no program block.
 
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
@@ -27,15 +27,16 @@ pub fn block_all_signals() {
     unsafe { libc::syscall(libc::SYS_rt_sigprocmask, libc::SIG_BLOCK, &u64::MAX, 0usize, 8usize) };
 }
 
-/// The thread must have all signals blocked. It sleeps until the process ends.
+/// Puts the calling thread to sleep until the process ends. It must have all signals blocked.
 pub extern "C" fn stop_this_one() -> ! {
     loop {
         super::time::sleep(std::time::Duration::from_secs(3600));
     }
 }
 
-/// Returns whether no other thread can run any more. Whatever it returns, some may have been stopped
-/// with locks held, so the caller must take none, and must end the process.
+/// Stops all other threads, and returns whether none of them can run any more. Whatever it returns,
+/// some may have been stopped with locks held, so the caller must take none, and must end the
+/// process.
 pub fn stop_others() -> bool {
     // The signal comes on the thread's alternate stack if it has one, as a goroutine's thread does.
     let action = crate::arch::KernelSigaction::new(stop_this_one, libc::SA_ONSTACK as u64);
@@ -72,7 +73,8 @@ fn all_others(mut is_done: impl FnMut(u32) -> bool) -> bool {
     all_done
 }
 
-/// A thread that has entered the handler blocks the signal too, but no longer has it pending.
+/// Whether the thread has the stop signal both pending and blocked, and so may still be running. A
+/// thread that has entered the handler blocks the signal too, but no longer has it pending.
 fn holds_signal_back(thread: u32) -> bool {
     let Ok(status) = open(format_args!("self/task/{thread}"), "status") else { return false };
     let (mut sets_with_signal, mut is_zombie) = (0, false);

@@ -1,4 +1,4 @@
-//! Sleeping and waiting. These call the kernel directly, so they are no point of cancellation.
+//! Sleeps and waits. These functions call the kernel directly, so they are not cancellation points.
 
 use std::time::{Duration, Instant};
 

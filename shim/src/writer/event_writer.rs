@@ -21,12 +21,12 @@ pub struct EventWriter<'a> {
     pub recording: &'static Recording,
     pub stamps: &'a Stamps,
     pub(super) lane: &'a mut Lane<'static>,
-    /// It is false for the slot that threads take turns on.
+    /// This is false on the shared slot.
     pub(super) has_own_slot: bool,
 }
 
 impl EventWriter<'_> {
-    /// Returns false if the event had to be dropped.
+    /// Writes an event with its exact time. Returns false if the event had to be dropped.
     #[inline(always)]
     pub fn write(&mut self, event: Event<'_>) -> bool {
         self.write_at(event, Timing::Exact)
@@ -62,7 +62,7 @@ fn make_room(
     stamp: u64,
 ) -> bool {
     let control = recording.control;
-    // Having given up once, do not wait again until the recorder has shown life.
+    // After a thread has given up, none waits again until the recorder's heartbeat has changed.
     if recording.gave_up_at.load(Relaxed) == control.heartbeat() {
         return false;
     }
@@ -80,7 +80,8 @@ fn make_room(
             // may be waiting for the slot.
             let Some(stamps) = own_stamps else { return true };
             stamps.claim(&recording.sole_writer);
-            // Asking here adds nothing to an ordinary event, and is more frequent on a busy heap.
+            // Reading mallinfo here adds nothing to an ordinary event, and happens more often on a
+            // busy heap.
             if let Some(heap) = recording.mallinfo.read_if_due() {
                 lane.write(stamp, Event::Note(Note::Heap(heap)));
             }
@@ -125,8 +126,8 @@ impl Wait {
             return true;
         }
         self.last_check = now;
-        // One round can take seconds, when a table of many millions of blocks has to grow. The
-        // recorder's CPU time shows that it is working even then.
+        // One round of the recorder can take seconds, when a table of many millions of blocks has
+        // to grow. The recorder's CPU time shows that it is working even then.
         let cpu_ticks = recorder.and_then(ProcessKey::cpu_ticks).unwrap_or(0);
         if self
             .progress

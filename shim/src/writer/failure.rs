@@ -4,7 +4,7 @@ use memshim_spool::{Control, Failure};
 
 use crate::sys::say::say;
 
-/// Says, once, why the recorder gave up.
+/// Prints why the recorder gave up, unless another process or thread has reported it already.
 pub fn report_failure(control: &Control, failure: Failure) {
     if !control.is_first_to_report() {
         return;

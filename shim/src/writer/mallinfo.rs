@@ -1,6 +1,7 @@
-//! Asks glibc now and then how much of its heap is free. Only it knows.
+//! Asks glibc now and then how much of its heap is free, which our hooks cannot see.
 //!
-//! `mallinfo2` (glibc 2.33) goes through every free chunk, so it gets a five-hundredth of the time.
+//! `mallinfo2` (glibc 2.33) walks every free chunk, so the readings are spaced to take about a
+//! five-hundredth of the time.
 
 use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
@@ -23,7 +24,7 @@ pub fn look_up() {
     }
 }
 
-/// It holds the time of the first reading, and the time at which the next is due.
+/// Spaces the readings. It holds the time of the first, and the time at which the next is due.
 #[derive(Default)]
 pub struct MallinfoSampler(Mutex<Option<(Instant, Instant)>>);
 
@@ -34,9 +35,10 @@ impl MallinfoSampler {
         let (mut times, now) = (self.0.try_lock().ok()?, Instant::now());
         let (first, due) = times.get_or_insert((now, now));
         (now >= *due).then_some(())?;
-        // CPU time is measured, since by the wall clock a thread that lost its core would seem slow.
+        // CPU time is measured, since by the wall clock a thread that lost its core would seem
+        // slow.
         let began = cpu_time();
-        // SAFETY: it has no preconditions.
+        // SAFETY: `mallinfo2` has no preconditions.
         let info = unsafe { ask() };
         let took = cpu_time().saturating_sub(began).saturating_sub(CHEAP_READING);
         *due = now + MIN_PERIOD.max((now - *first) / 500).max(took * 500);
@@ -51,7 +53,7 @@ impl MallinfoSampler {
 
 fn cpu_time() -> Duration {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: the result may be written.
+    // SAFETY: `time` is valid to write.
     unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut time) };
     Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }

@@ -1,7 +1,7 @@
 //! State that a fork child does not inherit. Every module declares its own as a static.
 //!
-//! A value belongs to one [`Recording`], and a fork child has a new one. So the child never uses its
-//! parent's tables, nor a lock that another thread held at the fork.
+//! A value belongs to one [`Recording`], and a fork child has a new one. So the child never uses
+//! its parent's tables, nor a lock that another thread held at the fork.
 
 use std::ptr::null_mut;
 use std::sync::atomic::AtomicPtr;
@@ -22,7 +22,7 @@ impl<T: Default + Sync + 'static> ProcessLocal<T> {
         Self(AtomicPtr::new(null_mut()))
     }
 
-    /// The value of the process that has this `recording`. The first call makes it.
+    /// Returns the value that belongs to `recording`. The first call creates it.
     #[inline(always)]
     pub fn get(&self, recording: &'static Recording) -> &'static T {
         let seen = self.0.load(Acquire);

@@ -1,4 +1,5 @@
-//! Writer slots: a lane of the ring and a cache, which one thread uses at a time.
+//! Hands out writer slots. A *slot* is a lane of the ring and a cache, and only one thread uses it
+//! at a time.
 //!
 //! A thread that has many events gets a slot to itself, and then writes with no lock and no atomic
 //! exchange. It gives the slot back when it exits. All other threads (new ones, exiting ones, and
@@ -25,7 +26,7 @@ const SLOTS: usize = Geometry::STANDARD.chunks / 4;
 /// thread are fewer, so they never take a slot that nobody would give back.
 const EVENTS_BETWEEN_TRIES: u32 = 64;
 
-/// `C` is the cache. It is made when it is first needed, and stays with the slot.
+/// What a slot holds. The cache `C` is made when it is first needed, and stays with the slot.
 pub struct SlotState<C> {
     pub lane: Lane<'static>,
     pub cache: Option<Box<C>>,
@@ -34,7 +35,7 @@ pub struct SlotState<C> {
 #[repr(align(128))]
 struct Slot<C> {
     is_taken: AtomicBool,
-    /// Its thread is reading Python's frames.
+    /// The slot's thread is reading Python's frames.
     is_walking: AtomicBool,
     state: UnsafeCell<SlotState<C>>,
 }
@@ -50,14 +51,15 @@ impl<C> Slot<C> {
 }
 
 pub struct Slots<C: 'static> {
-    /// They are boxed, so that they are not built on the stack of a thread that may have little.
+    /// The slots that a thread can have to itself. They are boxed, so that they are not built on
+    /// the stack of a thread that may have little.
     own: Box<[Slot<C>]>,
     shared: Slot<C>,
     shared_lock: Mutex<()>,
     exit_key: Option<ExitKey<C>>,
 }
 
-/// One thread's side of the slots. It must be in thread-local storage.
+/// One thread's state for using the slots. It must be in thread-local storage.
 #[derive(Zeroable)]
 #[zeroable(bound = "")]
 pub struct ThreadSlot<C>
@@ -67,7 +69,7 @@ where
     /// The thread is writing an event. A signal handler that allocates now must not write too.
     pub busy: Flag,
     pub stamps: Stamps,
-    /// The slots that `slot` is one of. After a fork, they are the parent's.
+    /// The set that `slot` belongs to. Right after a fork, it is still the parent's.
     slots: Cell<Option<&'static Slots<C>>>,
     slot: Cell<Option<&'static Slot<C>>>,
     shared_events: Cell<u32>,
@@ -91,7 +93,7 @@ impl<C> SlotGuard<C> {
         (unsafe { &mut *self.slot.state.get() }, &self.slot.is_walking)
     }
 
-    /// As [`Self::parts`], with the lane made into a writer.
+    /// Returns the same as [`Self::parts`], but with the lane wrapped in a writer.
     #[inline(always)]
     pub fn writer(
         &mut self,
@@ -110,8 +112,8 @@ impl<C> Slots<C> {
         Self { own, shared: Slot::new(), shared_lock: Mutex::new(()), exit_key }
     }
 
-    /// `None` if the thread is busy already. `on_first_use` runs when a thread first comes to these
-    /// slots, which it also does after a fork.
+    /// Gives the thread a slot to write to, or `None` if it is busy already. `on_first_use` runs
+    /// when a thread first uses this set of slots, and so again after a fork.
     #[inline(always)]
     pub fn enter(
         &'static self,
@@ -129,7 +131,7 @@ impl<C> Slots<C> {
         Some(SlotGuard { slot, stamps: &thread.stamps, shared_lock, _busy })
     }
 
-    /// As [`Self::enter`], but also `None` unless the thread has a slot to itself.
+    /// Works like [`Self::enter`], but returns `None` unless the thread has a slot to itself.
     #[inline(always)]
     pub fn enter_own(&'static self, thread: &'static ThreadSlot<C>) -> Option<SlotGuard<C>> {
         if thread.busy.is_set() {
@@ -201,9 +203,11 @@ impl<C> Clone for ExitKey<C> {
 impl<C> Copy for ExitKey<C> {}
 
 impl<C: 'static> ExitKey<C> {
-    /// Make it early, while there are few keys: storing a value under a high key allocates.
+    /// Creates the key. Call it early, while there are few keys: storing a value under a high key
+    /// allocates.
     pub fn new() -> Option<Self> {
-        /// The next thread to take the slot goes on in the same chunk.
+        /// Frees the slot of an exiting thread. The next thread to take it goes on in the same
+        /// chunk.
         unsafe extern "C" fn give_back<C: 'static>(thread: *mut c_void) {
             // SAFETY: this is the value that `find_slot` stored, and its thread is still running.
             let thread = unsafe { &*thread.cast::<ThreadSlot<C>>() };
@@ -230,7 +234,7 @@ mod tests {
         Box::leak(Box::new(Slots::new(ExitKey::new())))
     }
 
-    /// A new thread's state, after so many events.
+    /// Returns the state of a new thread that has written `events` events.
     fn thread_after(slots: &'static Slots<u32>, events: u32) -> &'static ThreadSlot<u32> {
         let thread = Box::leak(bytemuck::zeroed_box());
         (0..events).for_each(|_| drop(slots.enter(thread, || ())));

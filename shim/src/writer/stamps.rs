@@ -1,14 +1,15 @@
 //! Gives each event a stamp, by which the recorder puts all threads' events in order.
 //!
 //! Reading the clock behind a fence is most of what an event costs. But while only one thread has
-//! events, any rising stamps keep them in order. That thread, the *sole writer*, reads the clock with
-//! no fence, and for small blocks just adds one to its last stamp.
+//! events, any rising stamps keep them in order. That thread, the *sole writer*, reads the clock
+//! with no fence, and for small blocks just adds one to its last stamp.
 //!
 //! # Why the order stays right
-//! Any other thread ends that state at its next event, before the event can have an effect. So if the
-//! sole writer's event depends on another thread's, it sees that it is no longer the sole writer, and
-//! reads the clock. If the other thread's event depends on the sole writer's, it has read the real
-//! clock, which is never behind a counted stamp: counting takes longer than a tick does.
+//! Any other thread ends that state at its next event, before the event can have an effect. So if
+//! the sole writer's event depends on another thread's, it sees that it is no longer the sole
+//! writer, and reads the clock. If the other thread's event depends on the sole writer's, it has
+//! read the real clock, which is never behind a counted stamp: counting takes longer than a tick
+//! does.
 
 use std::cell::Cell;
 use std::sync::atomic::AtomicUsize;
@@ -18,8 +19,8 @@ use bytemuck::Zeroable;
 use memshim_trace::ring::clock::Clock;
 
 /// After it has claimed to be the sole writer, a thread reads the clock for this many more events.
-/// Another thread may have seen no claim, and have read its own clock just after the claim was made.
-/// These readings move the claimant's stamps past that one.
+/// Another thread may have seen no claim, and have read its own clock just after the claim was
+/// made. These readings move the claimant's stamps past that one.
 const SETTLING_EVENTS: u32 = 32;
 
 /// A thread whose claims keep failing skips up to this many chances to make another.
@@ -38,15 +39,17 @@ pub enum Timing {
     Any,
 }
 
-/// It holds the sole writer's token, that token plus one while the claim settles, or 0.
+/// Says which thread is the sole writer. It holds that thread's token, the token plus one while the
+/// claim settles, or 0 if there is none.
 #[derive(Default)]
 #[repr(align(128))]
 pub struct SoleWriter(AtomicUsize);
 
-/// One thread's state.
+/// One thread's state for making stamps.
 #[derive(Zeroable)]
 pub struct Stamps {
-    /// A thread's stamps rise strictly, so that its events keep their order from chunk to chunk.
+    /// The latest stamp. A thread's stamps rise strictly, so that its events keep their order from
+    /// chunk to chunk.
     pub last: Cell<u64>,
     close_in_a_row: Cell<u32>,
     events_to_settle: Cell<u32>,
@@ -84,7 +87,8 @@ impl Stamps {
         self.last.get()
     }
 
-    /// Reads the clock. It is `None` if that needs a call, or if a claim has to be dealt with.
+    /// Reads the clock. Returns `None` if that needs a function call, or if a claim has to be
+    /// settled or ended.
     #[inline(always)]
     pub fn read_inline(&self, clock: &Clock, SoleWriter(writer): &SoleWriter) -> Option<u64> {
         let is_sole_writer = writer.load(Relaxed) == self.token();
@@ -138,7 +142,7 @@ mod tests {
 
     use super::*;
 
-    /// Has `stamps` claim, and go on until the claim has settled.
+    /// Makes a claim for `stamps`, and takes stamps until the claim has settled.
     fn settle(stamps: &Stamps, clock: &Clock, writer: &SoleWriter) {
         stamps.claim(writer);
         for _ in 0..=SETTLING_EVENTS {

@@ -1,4 +1,4 @@
-//! Python's allocators, as its API lets them be wrapped.
+//! Reads and replaces Python's allocators, through the API that CPython has for wrapping them.
 
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
@@ -14,7 +14,7 @@ pub const MAX_SMALL_BYTES: usize = 512;
 /// `PYMEM_DOMAIN_MEM` and `PYMEM_DOMAIN_OBJ`.
 pub const DOMAINS: [c_int; 2] = [1, 2];
 
-/// What Python's debug hooks put in front of an object, within its block of the heap.
+/// The size of the header that Python's debug hooks put in front of an object in its heap block.
 static HEADER_BYTES: AtomicUsize = AtomicUsize::new(0);
 
 /// `PyMemAllocatorEx`.
@@ -47,8 +47,10 @@ impl Allocator {
         }
     }
 
+    /// Makes this the allocator of `domain`.
+    ///
     /// # Safety
-    /// It passes every call on to the allocator that the domain has now.
+    /// `self` passes every call on to the allocator that the domain has now.
     pub unsafe fn set(&self, _: Gil<'_>, domain: c_int) -> Option<()> {
         let set = symbols::global(c"PyMem_SetAllocator")?;
         // SAFETY: this is the function's declaration. Python allows a wrapper at any time.
@@ -56,7 +58,8 @@ impl Allocator {
         Some(())
     }
 
-    /// Tries a large block, and notes how far into its block of the heap it lies.
+    /// Returns whether a large trial block comes from malloc. It also notes the size of the header
+    /// in front of that block.
     ///
     /// # Safety
     /// The allocator came from [`Self::get`].
@@ -66,7 +69,7 @@ impl Allocator {
         // SAFETY: these are Python's own functions, and the block is not used.
         let block = unsafe { (self.malloc)(self.context, 8 * MAX_SMALL_BYTES) };
         let heap_block = last_allocated.get();
-        // SAFETY: as above.
+        // SAFETY: the block has just come from this allocator, and is not used again.
         unsafe { (self.free)(self.context, block) };
         if let Some(header_bytes @ ..=64) = block.addr().checked_sub(heap_block) {
             HEADER_BYTES.store(header_bytes, Relaxed);
@@ -75,7 +78,7 @@ impl Allocator {
     }
 }
 
-/// The block of the heap in which Python's allocator has put a large block of its own.
+/// Returns the address of the heap block that holds Python's large block at `address`.
 pub fn heap_block_of(address: usize) -> usize {
     address.wrapping_sub(HEADER_BYTES.load(Relaxed))
 }
@@ -91,8 +94,10 @@ impl Arenas {
         }
     }
 
+    /// Makes this Python's arena allocator.
+    ///
     /// # Safety
-    /// It passes every call on to the allocator of arenas that Python has now.
+    /// `self` passes every call on to the arena allocator that Python has now.
     pub unsafe fn set(&self, _: Gil<'_>) -> Option<()> {
         let set = symbols::global(c"PyObject_SetArenaAllocator")?;
         // SAFETY: this is the function's declaration.

@@ -1,6 +1,7 @@
-//! Python's collector of cycles: whether it is running, and the objects that it tracks.
+//! Reads the state of Python's garbage collector: whether it is running, and what it tracks.
 //!
-//! Its state is found from a new object, whose list begins there, and not by an offset.
+//! The state is not found by a fixed offset. A new object links to the head of the youngest
+//! generation's list, and that head lies within the state.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicUsize};
@@ -8,19 +9,20 @@ use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicUsize};
 use super::{Gil, Object, layout};
 use crate::sys::peek::{read, try_word};
 
-/// What comes before a tracked object: the next of its list, and the previous.
+/// The size of `PyGC_Head`, which comes before a tracked object and holds its list's two links.
 pub const HEADER_BYTES: usize = 16;
 const GENERATIONS: usize = 3;
 const GENERATION_BYTES: usize = 24;
 
-/// The flag is followed by `gc.garbage` and `gc.callbacks`, this far behind the first generation.
+/// The offsets from the youngest generation at which `gc.garbage` may lie. It comes right after the
+/// `collecting` flag, and right before `gc.callbacks`.
 const GARBAGE: std::ops::Range<usize> = 160..256;
 
 static NEVER: AtomicU32 = AtomicU32::new(0);
 static RUNNING: AtomicPtr<u32> = AtomicPtr::new(NEVER.as_ptr());
 static YOUNGEST: AtomicUsize = AtomicUsize::new(0);
 
-/// Call it once, with the collector off.
+/// Finds the collector's state. Call it once, with the collector off.
 pub fn locate(gil: Gil<'_>) -> Option<()> {
     let api = &gil.python.api;
     // SAFETY: a new list is tracked, and the last of the youngest generation. It is ours to free.
@@ -46,7 +48,7 @@ pub fn locate(gil: Gil<'_>) -> Option<()> {
     Some(())
 }
 
-/// Call it before the interpreter's state is freed.
+/// Stops reading the collector's state. Call it before the interpreter's state is freed.
 pub fn forget() {
     RUNNING.store(NEVER.as_ptr(), Relaxed);
     YOUNGEST.store(0, Relaxed);
@@ -69,7 +71,7 @@ pub fn newest(_: Gil<'_>, count: usize) -> impl Iterator<Item = Object<'_>> {
         let previous =
             move |at: &usize| Some(unsafe { read::<usize>(*at, 8) } & !3).filter(|at| *at != head);
         let headers = std::iter::successors(previous(&head), previous).take(count);
-        // SAFETY: as above.
+        // SAFETY: each header in the list is followed by a live object.
         headers.filter_map(|header| unsafe { Object::at(header + HEADER_BYTES) })
     })
 }

@@ -1,4 +1,4 @@
-//! Looks at Python's objects, with the GIL, and without running any Python code.
+//! Reads Python's objects, with the GIL, and without running any Python code.
 //!
 //! Every reference is borrowed. Nothing can free an object meanwhile, since the thread keeps the
 //! GIL and makes no object that could start the collector, except under [`Gil::without_gc`].
@@ -27,10 +27,11 @@ pub type Vectorcall = for<'py> unsafe extern "C-unwind" fn(
     Option<Object<'py>>,
 ) -> Option<Object<'py>>;
 
-/// The code of a built-in function. None of the ways to call one has more than four arguments.
+/// The C function behind a built-in. None of its calling conventions has more than four arguments.
 pub type Builtin = unsafe extern "C-unwind" fn(usize, usize, usize, usize) -> usize;
 
-/// Tells whether an object is still the one that it was, and does not keep it alive.
+/// A weak reference. It shows whether an address still holds the same object, without keeping that
+/// object alive.
 pub struct Weak(Kept);
 
 impl<'py> Gil<'py> {
@@ -70,10 +71,11 @@ impl<'py> Gil<'py> {
         unsafe { read::<usize>(self.bind(weak.0).address(), layout::WEAK_TARGET) == address }
     }
 
-    /// For work that makes objects. A collection would run the job's finalizers.
+    /// Runs `work` with the garbage collector off. Use it for work that makes objects, since a
+    /// collection would run the job's finalizers.
     pub fn without_gc<T>(self, work: impl FnOnce() -> T) -> T {
         let api = &self.python.api;
-        // SAFETY: both only need the GIL.
+        // SAFETY: both functions only need the GIL.
         unsafe {
             let was_on = (api.PyGC_Disable)() != 0;
             let result = work();
@@ -108,14 +110,14 @@ impl<'py> Gil<'py> {
         unsafe { (self.python.api.Py_DecRef)(self.bind(weak.0)) }
     }
 
-    /// A module that has been imported.
+    /// Returns the module with this name, if it has been imported.
     pub fn module(self, name: &CStr) -> Option<Object<'py>> {
         // SAFETY: it only needs the GIL.
         let module = self.item(unsafe { (self.python.api.PyImport_GetModuleDict)() }?, name)?;
         self.is_instance(module, self.bind(self.python.api.PyModule_Type)).then_some(module)
     }
 
-    /// A class of a module that has been imported.
+    /// Returns a class of a module, if that module has been imported.
     pub fn class(self, module: &CStr, name: &CStr) -> Option<Object<'py>> {
         self.attribute(self.module(module)?, name).filter(|class| class.is_class())
     }
@@ -134,7 +136,7 @@ impl<'py> Gil<'py> {
         }
     }
 
-    /// What the object's own `__dict__` has: no property runs.
+    /// Looks `name` up in the object's own `__dict__`, so that no property runs.
     pub fn attribute(self, object: Object<'py>, name: &CStr) -> Option<Object<'py>> {
         self.item(self.attributes(object)?, name)
     }
@@ -168,7 +170,8 @@ impl<'py> Gil<'py> {
         }
     }
 
-    /// The end of a string, as far as it fits. Empty for any other object.
+    /// Returns a string's text, without its start if it does not fit. It is empty for any other
+    /// object.
     pub fn text<'a>(self, string: Object<'py>, buffer: &'a mut [u8]) -> &'a [u8] {
         // SAFETY: it is a live string.
         if string.is(STRING) { unsafe { self.python.text(string.address(), buffer) } } else { &[] }
@@ -179,14 +182,15 @@ impl<'py> Gil<'py> {
     pub fn variables(self, frame: Frame<'py>) -> impl Iterator<Item = (Object<'py>, Object<'py>)> {
         let (python, layout) = (self.python, &self.python.layout);
         let code = python.code_of(frame).filter(|_| !python.frames_outlive_variables).into_iter();
-        // SAFETY: these fields of a code object are tuples, with a name for each slot of its frames.
+        // SAFETY: these fields of a code object are tuples, with a name for each slot of its
+        // frames.
         let field = |code: Code<'py>, at: usize| unsafe { read::<Object<'py>>(code.address(), at) };
         let tuples =
             code.flat_map(move |code| layout.code_variables.iter().map(move |at| field(code, *at)));
         tuples.flat_map(move |names| self.elements(names)).enumerate().filter_map(
             move |(slot, name)| {
-                // SAFETY: the frame is alive. A slot is empty or has a reference, on 3.14 with flags
-                // in its low bits, and so has a cell.
+                // SAFETY: the frame is alive. A slot is empty or has a reference, on 3.14 with
+                // flags in its low bits. A cell is likewise empty or has a reference.
                 unsafe {
                     let value = Object::at(
                         read::<usize>(frame.address(), layout.frame_locals + 8 * slot) & !3,
@@ -205,8 +209,8 @@ impl<'py> Gil<'py> {
         )
     }
 
-    /// Has every call of a Python function go to `wrapper`, after giving `keep_real` what ran it
-    /// before. The job sees the same function, with the same code, and no frame more.
+    /// Redirects every call of a Python function to `wrapper`, after passing the previous entry
+    /// point to `keep_real`. The job sees the same function with the same code, and no extra frame.
     pub fn wrap(
         self,
         function: Object<'py>,
@@ -229,7 +233,7 @@ impl<'py> Gil<'py> {
         Some(())
     }
 
-    /// As [`Self::wrap`], for a function that pybind11 has made.
+    /// Works like [`Self::wrap`], for a function that pybind11 has made.
     pub fn wrap_builtin(
         self,
         function: Object<'py>,
@@ -249,7 +253,7 @@ impl<'py> Gil<'py> {
         Some(())
     }
 
-    /// The job must not get an exception of ours.
+    /// Clears the exception of a call that failed, so that the job never sees an exception of ours.
     pub(super) fn checked(self, result: Option<Object<'py>>) -> Option<Object<'py>> {
         if result.is_none() {
             // SAFETY: it only needs the GIL, and no exception was set before.

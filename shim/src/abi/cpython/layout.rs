@@ -1,4 +1,4 @@
-//! Where CPython keeps what we read: x86-64, builds with the GIL.
+//! The offsets of the CPython fields that the shim reads, for x86-64 builds with the GIL.
 //!
 //! The numbers are `offsetof` on the headers of each version, internal ones included.
 
@@ -13,9 +13,10 @@ pub struct Layout {
     pub frame_locals: usize,
     /// A pointer to the instruction; in 3.10 its index, as an `int`.
     pub frame_instruction: usize,
-    /// Absent in 3.10, whose frames are objects.
+    /// This is `None` in 3.10, whose frames are objects.
     pub inline_frames: Option<InlineFrames>,
-    /// `tp_basicsize` of the code type, by which the rest is checked.
+    /// `tp_basicsize` of the code type, which is compared with the running interpreter's to check
+    /// this layout.
     pub code_size: usize,
     pub code_first_line: usize,
     pub code_line_table: usize,
@@ -56,7 +57,7 @@ pub const STRING_LENGTH: usize = 16;
 pub const STRING_STATE: usize = 32;
 
 pub const OWNED_BY_GENERATOR: u8 = 1;
-/// From this owner on, a frame is the interpreter's own and has no Python code.
+/// A frame whose owner is this value or higher is the interpreter's own, and has no Python code.
 pub const OWNED_BY_INTERPRETER: u8 = 3;
 
 const V3_10: Layout = Layout {

@@ -3,7 +3,8 @@
 //! `PyCode_Addr2Line` would do it, but newer releases also read tables that another thread sets up
 //! when tracing begins, which needs the GIL. The line table itself never changes.
 
-/// `table` is in the format of Python 3.10: pairs of a length in bytes and a change of line.
+/// Returns the line at `offset`. `table` is in the format of Python 3.10: pairs of a length in
+/// bytes and a change of line.
 pub fn line_in_pairs(table: &[u8], first_line: i32, offset: i32) -> Option<i32> {
     const NO_LINE: i8 = -128;
     let (mut line, mut end) = (first_line, 0);
@@ -18,8 +19,9 @@ pub fn line_in_pairs(table: &[u8], first_line: i32, offset: i32) -> Option<i32> 
     None
 }
 
-/// `table` is in the format of Python 3.11 and later. Only the first byte of an entry has its top
-/// bit set. That byte has the entry's kind, and how many instructions it covers.
+/// Returns the line at `offset`. `table` is in the format of Python 3.11 and later. Only the first
+/// byte of an entry has its top bit set. That byte has the entry's kind, and how many instructions
+/// it covers.
 pub fn line_in_locations(table: &[u8], first_line: i32, offset: i32) -> Option<i32> {
     let (mut line, mut end) = (first_line, 0);
     for entry in table.chunk_by(|_, next| next & 0x80 == 0) {
@@ -39,7 +41,8 @@ pub fn line_in_locations(table: &[u8], first_line: i32, offset: i32) -> Option<i
     None
 }
 
-/// Six bits come in each byte, the lowest first, and the lowest of all is the sign.
+/// Decodes a signed varint. Each byte has six bits, the lowest first, and the lowest bit of all is
+/// the sign.
 fn signed_number(bytes: &[u8]) -> i32 {
     let length = bytes.iter().take_while(|byte| *byte & 0x40 != 0).count() + 1;
     let number = bytes.iter().take(length).rfold(0u32, |sum, byte| sum << 6 | u32::from(byte & 63));

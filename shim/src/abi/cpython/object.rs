@@ -19,7 +19,7 @@ pub struct Object<'py>(NonZeroUsize, PhantomData<&'py Cell<()>>);
 #[repr(transparent)]
 pub struct Kept(pub(super) NonZeroUsize);
 
-/// Flags of a type.
+/// These are bits of a type's `tp_flags`.
 pub(super) const LIST: u64 = 1 << 25;
 pub(super) const TUPLE: u64 = 1 << 26;
 pub(super) const STRING: u64 = 1 << 28;
@@ -50,7 +50,8 @@ impl<'py> Object<'py> {
         unsafe { read(self.address(), layout::OBJECT_TYPE) }
     }
 
-    /// The name has its module in front only if the class is written in C.
+    /// Returns the name of the object's class. It has the module in front only for a class written
+    /// in C.
     pub fn class_name(self) -> &'py [u8] {
         // SAFETY: every type has a name, which lives as long as it does.
         unsafe { CStr::from_ptr(read(self.class().address(), layout::TYPE_NAME)).to_bytes() }

@@ -1,7 +1,8 @@
 //! Reads the calling thread's Python frames, without the GIL and without allocating.
 //!
-//! That is sound because only a thread itself changes its chain of frames, and it is here. Each
-//! frame keeps its code object alive, and the names in a code object never change.
+//! That is sound because only a thread itself changes its chain of frames, and the thread is in our
+//! hook while we read. Each frame keeps its code object alive, and the names in a code object never
+//! change.
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int};
@@ -55,8 +56,8 @@ impl Code<'_> {
     }
 }
 
-/// The word of a thread's state that changes whenever Python is called again, with its value at
-/// one moment. All zeros watches nothing.
+/// The word of a thread's state that changes whenever Python is called again, with its value at one
+/// moment. A watch that is all zeros is not set.
 #[derive(Clone, Copy, Default, Zeroable)]
 pub struct Watch {
     word: usize,
@@ -69,18 +70,18 @@ impl Watch {
         self.word != 0
     }
 
-    /// Whether it is set, and Python has not been called since.
+    /// Whether the watch is set, and Python has not been called since it was taken.
     ///
     /// # Safety
     /// The thread's state is alive.
     #[inline(always)]
     pub unsafe fn is_still(self) -> bool {
-        // SAFETY: the word lies in that state.
+        // SAFETY: the word lies in the thread's state, which the caller has promised is alive.
         self.is_set() && unsafe { read::<usize>(self.word, 0) == self.value }
     }
 }
 
-/// Where a frame stands.
+/// The code object and the instruction that a frame is running.
 #[derive(Clone, Copy, PartialEq, Eq, Zeroable)]
 pub struct Position {
     pub code: usize,
@@ -110,7 +111,7 @@ impl Python {
         Self::get()
     }
 
-    /// Has `hook` called in place of the function that frees a code object.
+    /// Replaces the function that frees a code object with `hook`.
     ///
     /// # Safety
     /// `hook` passes its argument to [`Self::free_code`].
@@ -120,6 +121,8 @@ impl Python {
         unsafe { AtomicUsize::from_ptr(slot) }.store(hook as usize, Ordering::Release);
     }
 
+    /// Frees a code object with Python's own function.
+    ///
     /// # Safety
     /// Python has asked for the code object at `address` to be freed.
     pub unsafe fn free_code(&self, address: usize) {
@@ -176,7 +179,8 @@ impl Python {
         read(top, watch.unwrap_or_default())
     }
 
-    /// As [`Self::with_top_frame`], but spares the look-up if the caller has `seen` the frame.
+    /// Works like [`Self::with_top_frame`], but skips the look-up if the caller has `seen` the
+    /// frame.
     #[inline(always)]
     pub fn with_seen_frame<T>(
         seen: Option<Frame<'_>>,
@@ -189,6 +193,8 @@ impl Python {
         }))
     }
 
+    /// Returns the calling thread's innermost frame, and a watch on it.
+    ///
     /// # Safety
     /// The thread does not return to Python during `'a`.
     #[inline(always)]
@@ -204,11 +210,13 @@ impl Python {
         }
     }
 
+    /// Returns the innermost frame of the thread with this `PyThreadState`.
+    ///
     /// # Safety
     /// `state` is this thread's, or another live thread's while this one has the GIL.
     #[inline(always)]
     pub(super) unsafe fn frame_of<'a>(&self, state: NonZeroUsize) -> Option<Frame<'a>> {
-        // SAFETY: the caller's promise, and the table's layout.
+        // SAFETY: the caller has promised that the state is alive, and `layout` gives its offsets.
         unsafe {
             let frame = read::<Option<NonZeroUsize>>(state.get(), self.layout.thread_frame)?;
             match self.layout.cframe_frame {
@@ -219,13 +227,14 @@ impl Python {
         }
     }
 
-    /// Writes the positions from `top` outwards. Returns how many, and whether that was all.
+    /// Fills `positions` with the frames from `top` outwards. Returns how many it wrote, and
+    /// whether that was the whole stack.
     #[inline]
     pub fn walk(&self, top: Frame<'_>, positions: &mut [Position]) -> (usize, bool) {
         let layout = &self.layout;
         let (mut frame, mut count) = (top.0.get(), 0);
         while frame != 0 {
-            // SAFETY: `frame` is a live frame of this thread, laid out as the table says.
+            // SAFETY: `frame` is a live frame of this thread, laid out as `layout` says.
             let (position, previous) = unsafe {
                 // 3.14 keeps flags in the low bits of a reference.
                 let code = read::<usize>(frame, layout.frame_code) & !3;
@@ -255,11 +264,12 @@ impl Python {
         (count, true)
     }
 
-    /// A frame's *fingerprint* is one word that changes whenever it moves. This also returns its caller.
+    /// Returns a frame's fingerprint and its caller. A *fingerprint* is one word that changes
+    /// whenever the frame moves to another instruction.
     #[inline(always)]
     fn fingerprint_of(&self, frame: usize, is_inline: bool) -> (usize, usize) {
         let Layout { frame_previous, frame_instruction, frame_code, .. } = self.layout;
-        // SAFETY: the frame is alive, and laid out as the table says.
+        // SAFETY: the frame is alive, and laid out as `layout` says.
         unsafe {
             let fingerprint = match is_inline {
                 true => read::<usize>(frame, frame_instruction),
@@ -272,7 +282,8 @@ impl Python {
         }
     }
 
-    /// Notes where each frame stands, and returns how many there are, if there is room for all.
+    /// Stores each frame's fingerprint. Returns the number of frames, or `None` if they do not all
+    /// fit.
     #[inline]
     pub fn take_fingerprints(&self, top: Frame<'_>, fingerprints: &mut [usize]) -> Option<usize> {
         let mut frame = top.0.get();
@@ -286,8 +297,8 @@ impl Python {
             .map(|last| last + 1)
     }
 
-    /// Compares the frames with their fingerprints, which takes a fifth of the time of a walk. If the
-    /// callers of `top` have not moved, returns the fingerprint of `top`.
+    /// Compares the frames with their fingerprints, which takes a fifth of the time of a walk. If
+    /// the callers of `top` have not moved, returns the fingerprint of `top`.
     #[inline(always)]
     pub fn top_fingerprint(&self, top: Frame<'_>, fingerprints: &[usize]) -> Option<usize> {
         match self.layout.inline_frames {
@@ -311,17 +322,17 @@ impl Python {
         (frame == 0).then_some(top_fingerprint)
     }
 
-    /// `top` and its callers.
+    /// Returns `top` and its callers, from the innermost outwards.
     pub fn frames<'a>(&self, top: Option<Frame<'a>>) -> impl Iterator<Item = Frame<'a>> + use<'a> {
         let previous = self.layout.frame_previous;
-        // SAFETY: each is a live frame, laid out as the table says.
+        // SAFETY: each is a live frame, laid out as `layout` says.
         std::iter::successors(top, move |frame| unsafe {
             read::<Option<NonZeroUsize>>(frame.0.get(), previous)
                 .map(|frame| Frame(frame, PhantomData))
         })
     }
 
-    /// `None` for a frame of the interpreter's own.
+    /// Returns the code that a frame runs, or `None` for a frame of the interpreter's own.
     pub fn code_of<'a>(&self, frame: Frame<'a>) -> Option<Code<'a>> {
         let mut position = [Position { code: 0, offset: 0 }];
         self.walk(frame, &mut position);
@@ -332,12 +343,12 @@ impl Python {
         (code != 0 && position.code == code).then(|| unsafe { self.code_at(code) })?
     }
 
-    /// The machine code of the interpreter's loop.
+    /// Returns the address range of the interpreter's loop, `_PyEval_EvalFrameDefault`.
     pub fn interpreter(&self) -> &Range<usize> {
         &self.interpreter
     }
 
-    /// `None` if the object at `address` is no code object.
+    /// Returns the object at `address` as a code object, or `None` if it is not one.
     ///
     /// # Safety
     /// An object lies at `address` for `'a`.
@@ -374,7 +385,7 @@ impl Python {
         }
     }
 
-    /// Maps the file, name and qualified name of a live code object.
+    /// Calls `each` with the file, the name and the qualified name of a code object, in that order.
     pub fn names<T>(&self, Code(code, _): Code<'_>, mut each: impl FnMut(&[u8]) -> T) -> [T; 3] {
         let Layout { code_file, code_name, code_qualified_name, .. } = self.layout;
         let mut buffer = [0; MAX_NAME_BYTES];
@@ -384,7 +395,8 @@ impl Python {
         })
     }
 
-    /// The end of a string, as the bytes that it would be in a file name.
+    /// Encodes a string into `buffer` as Python encodes a file name. A string that is too long
+    /// loses its start.
     ///
     /// # Safety
     /// `string` is a live `str`.

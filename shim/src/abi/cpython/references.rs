@@ -1,6 +1,6 @@
-//! What an object refers to, and what it is made of, read as the collector reads it.
+//! Reads an object's references and buffers, in the way that Python's garbage collector does.
 //!
-//! Nothing here changes a count of references, so no page that a fork has shared gets copied.
+//! Nothing here changes a refcount, so no page that a fork has shared gets copied.
 
 use std::ffi::{CStr, c_char, c_int};
 
@@ -11,20 +11,21 @@ use crate::sys::peek::{read, try_word};
 const IMMUTABLE: u64 = 1 << 8;
 const MADE_AT_RUN_TIME: u64 = 1 << 9;
 const TRACKED: u64 = 1 << 14;
-/// With either, two more words come before the collector's header.
+/// With either of these flags, two more words come before the collector's header.
 const MANAGED_DICT_OR_WEAKREFS: u64 = 1 << 3 | 1 << 4;
 
 /// `T_OBJECT` and `T_OBJECT_EX`.
 const OBJECT_MEMBERS: [c_int; 2] = [6, 16];
 
-/// Where these keep their contents. The fields are part of CPython's and NumPy's binary interfaces.
+/// The offsets at which these types keep their contents. The fields are part of CPython's and
+/// NumPy's binary interfaces.
 const LIST_ITEMS: usize = 24;
 const BYTEARRAY_BYTES: usize = 32;
 const DICT_KEYS: usize = 32;
 const ARRAY_DATA: usize = 16;
 const ARRAY_BASE: usize = 48;
 
-/// Memory that an object has beside its own block. Its size is a guess.
+/// Memory that an object owns outside its own block. Its size is an estimate.
 pub struct Buffer {
     pub address: usize,
     pub bytes: usize,
@@ -32,7 +33,7 @@ pub struct Buffer {
 
 impl<'py> Object<'py> {
     fn field(self, offset: usize, has_it: bool) -> Option<usize> {
-        // SAFETY: each caller below has checked that the object is of the kind that has the field.
+        // SAFETY: each caller below passes `has_it` only if the object's type has the field.
         has_it.then(|| unsafe { read(self.address(), offset) })
     }
 
@@ -41,7 +42,7 @@ impl<'py> Object<'py> {
         self.field(layout::SIZE, self.is_dict()).unwrap_or(0)
     }
 
-    /// The items of a list, or the table of a dict.
+    /// Returns the buffer that holds a list's items, or a dict's table of keys.
     pub fn table_buffer(self) -> Option<Buffer> {
         let (offset, entry_bytes) = if self.is_dict() { (DICT_KEYS, 64) } else { (LIST_ITEMS, 16) };
         let has_table = self.is_dict() || self.is(LIST);
@@ -54,33 +55,35 @@ impl<'py> Object<'py> {
         Some(Buffer { address, bytes: self.field(layout::SIZE, true)? })
     }
 
-    /// For a NumPy array: the address of its data, and the object that owns that if it does not.
+    /// Returns the address of a NumPy array's data, and the base object if another one owns that
+    /// data.
     pub fn array_data(self) -> Option<(usize, Option<Self>)> {
         let data = self.field(ARRAY_DATA, self.is_a(c"numpy.ndarray"))?;
         Some((data, Self::if_sound(self.field(ARRAY_BASE, true)?)))
     }
 
-    /// For a reference that is read out of another library's structure, and so is checked.
+    /// Returns the object at `address` if it looks like one. The check is for references that are
+    /// read out of another library's structure.
     fn if_sound(address: usize) -> Option<Self> {
         let class = try_word(Some(address).filter(|address| *address != 0)?, layout::OBJECT_TYPE)?;
         let flags = try_word(try_word(class, layout::OBJECT_TYPE)?, layout::TYPE_FLAGS)?;
-        // SAFETY: its type's type is a class of classes, as only an object's is.
+        // SAFETY: the type of its type is a metaclass, which is true only of a real object.
         (flags as u64 & CLASS != 0).then(|| unsafe { Self::at(address) })?
     }
 
-    /// Only one reference leads to it, so a search cannot come to it twice.
+    /// Whether the object's refcount is 1, so that a scan cannot reach it twice.
     #[inline]
     pub fn is_exclusive(self) -> bool {
-        // SAFETY: every object begins with its count, which since 3.12 is the lower half.
+        // SAFETY: every object begins with its refcount, which since 3.12 is the word's lower half.
         unsafe { read::<u32>(self.address(), 0) == 1 }
     }
 
-    /// Its class was written in Python.
+    /// Whether the object's class was written in Python.
     pub fn is_instance_of_python(self) -> bool {
         self.is(MADE_AT_RUN_TIME) && !self.is(IMMUTABLE)
     }
 
-    /// A list, tuple, deque, set or the like.
+    /// Whether the object is a list, a tuple, a deque, a set or the like.
     pub fn is_collection(self) -> bool {
         // SAFETY: a type has this field, and the first of its functions gives the length.
         let has_length = || unsafe {
@@ -90,7 +93,7 @@ impl<'py> Object<'py> {
         self.is(LIST | TUPLE) || !self.is_instance_of_python() && has_length()
     }
 
-    /// Where its block begins.
+    /// Returns the start of the object's block, which includes the headers in front of it.
     #[inline]
     pub fn block(self) -> usize {
         let headers = usize::from(self.is(TRACKED))
@@ -122,7 +125,7 @@ impl<'py> Object<'py> {
         self.is(STRING).then(|| unsafe { read(self.address(), layout::STRING_HASH) })
     }
 
-    /// Its class, then the classes whose layout that extends.
+    /// Returns the object's class, and then the chain of base classes whose layout it extends.
     fn classes(self) -> impl Iterator<Item = Self> {
         // SAFETY: a type has this field, and keeps its base alive.
         std::iter::successors(Some(self.class()), |class| unsafe {
@@ -140,7 +143,8 @@ impl<'py> Object<'py> {
         })
     }
 
-    /// The names and addresses of the entries of a table that each of its classes may have.
+    /// Returns the name and address of each entry in one table, such as `tp_members`, of each of
+    /// the object's classes.
     fn table(self, field: usize, entry_bytes: usize) -> impl Iterator<Item = (&'py CStr, usize)> {
         self.classes().flat_map(move |class| {
             // SAFETY: the field is null or an array of entries that begin with a name, and the
@@ -157,7 +161,8 @@ impl<'py> Object<'py> {
         })
     }
 
-    /// The name of the slot in which it has `value`.
+    /// Returns the name of the member, such as one of `__slots__`, in which the object holds
+    /// `value`.
     pub fn slot_with(self, value: Self) -> Option<&'py CStr> {
         let has_value = |(_, member): &(_, usize)| {
             // SAFETY: a `PyMemberDef` has a kind and then an offset, which lies within the object.
@@ -195,7 +200,8 @@ impl<'py> Gil<'py> {
         }
 
         // SAFETY: the collector may make this call for any container that it tracks, whenever
-        // Python code can run. Such a one has a link in its header. A tuple is sound without.
+        // Python code can run. A tracked object has a link in its header. A tuple can be traversed
+        // even if it is untracked.
         unsafe {
             let traverse =
                 read::<Option<Traverse<'py>>>(object.class().address(), layout::TYPE_TRAVERSE);
@@ -209,7 +215,8 @@ impl<'py> Gil<'py> {
         }
     }
 
-    /// The innermost frame of each thread. The others stand still, since we have the GIL.
+    /// The innermost frame of each thread. The other threads cannot run Python, since we have the
+    /// GIL.
     pub fn threads(self) -> impl Iterator<Item = Frame<'py>> {
         let api = &self.python.api;
         // SAFETY: a thread that runs Python leaves this list only while it has the GIL.
@@ -223,7 +230,7 @@ impl<'py> Gil<'py> {
     /// The names and dicts of all modules.
     pub fn modules(self) -> impl Iterator<Item = (Object<'py>, Object<'py>)> {
         let api = &self.python.api;
-        // SAFETY: it only needs the GIL. A module has its dict right behind its header.
+        // SAFETY: the call only needs the GIL. A module's dict comes right after its header.
         unsafe {
             let all =
                 (api.PyImport_GetModuleDict)().into_iter().flat_map(move |all| self.entries(all));

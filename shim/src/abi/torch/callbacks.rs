@@ -41,6 +41,8 @@ pub unsafe fn ask(answer: Answer, kind: ScopeKind) {
     }
 }
 
+/// Marks `answer` as having no callbacks.
+///
 /// # Safety
 /// `answer` has not been written yet, or [`has_only`] is true of it. It then needs no destructor.
 #[inline(always)]
@@ -55,12 +57,12 @@ pub unsafe fn set_none(answer: Answer) {
 /// torch has just written `answer`.
 #[inline(always)]
 pub unsafe fn has_only(answer: Answer, start: StartCallback) -> bool {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller has promised that torch has written `answer`.
     IS_LAID_OUT.load(Relaxed) && unsafe { looks_like_only(answer, start) }
 }
 
 /// # Safety
-/// As for [`has_only`].
+/// torch has just written `answer`.
 #[inline(always)]
 unsafe fn looks_like_only(answer: Answer, start: StartCallback) -> bool {
     // SAFETY: the flag is always written, and the vector is if the flag is set.
@@ -95,7 +97,7 @@ pub struct ThreadCallbacks {
     is_enabled: u8,
 }
 
-/// No check could show that a later torch has added no field to that, so it goes by the version.
+/// The versions of torch with that layout. No run-time check could detect an added field.
 const KNOWN_VERSIONS: RangeInclusive<(u32, u32)> = (2, 0)..=(2, 16);
 
 static CURRENT: OnceLock<unsafe extern "C" fn() -> *const ThreadCallbacks> = OnceLock::new();
@@ -110,7 +112,7 @@ pub fn check_version(version: &str) -> bool {
     current.is_some_and(|current| CURRENT.set(unsafe { current.function() }).is_ok())
 }
 
-/// Whether the thread has no callbacks of its own, and `new` would change nothing about that.
+/// Whether the thread has no callbacks of its own, and `new` has none either.
 ///
 /// # Safety
 /// `new` is torch's argument to `set_record_function_tls_`.

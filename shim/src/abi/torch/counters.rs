@@ -1,4 +1,5 @@
-//! The counters by which torch numbers the nodes of autograd's graph, and the threads that make them.
+//! The counters by which torch numbers the nodes of autograd's graph, and the threads that make
+//! them.
 
 use std::sync::OnceLock;
 

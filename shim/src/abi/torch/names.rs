@@ -1,4 +1,5 @@
-//! The mangled names of the functions of torch that the shim hooks or calls. Each fixes a signature.
+//! The mangled names of the functions of torch that the shim hooks or calls. Each fixes a
+//! signature.
 
 /// The name as a string literal, which `export_name` can take.
 macro_rules! mangled {
@@ -30,7 +31,8 @@ macro_rules! mangled {
 }
 pub(crate) use mangled;
 
-/// torch's own definition of a function, as an `Option<Symbol>`. It is looked up at the first call.
+/// Gives torch's own definition of a function, as an `Option<Symbol>`. It is looked up at the first
+/// call.
 macro_rules! real {
     ($function:ident) => {{
         static REAL: $crate::sys::symbols::Lazy = $crate::sys::symbols::Lazy::new();

@@ -18,17 +18,17 @@ const PYTHON_NODE_CLASS: &[u8] = b"N5torch8autograd6PyNodeE";
 const CONTEXT_CLASS: &[u8] = b"torch._C._FunctionBase";
 const MAX_BASE_CLASSES: usize = 8;
 
-/// From a node's number to the number of the thread that made it, and to its vector of edges.
+/// The offsets from a node's sequence number to its thread's number, and to its vector of edges.
 const THREAD: usize = 24;
 const EDGES: usize = 32 + size_of::<libc::pthread_mutex_t>();
 
 const MAX_NODE_BYTES: usize = 8 << 10;
 const MAX_VECTOR_BYTES: usize = 256 << 10;
 
-/// Where the allocator does not say how large a node is, so much of it is searched.
+/// This many bytes of a node are searched where the allocator does not say how large it is.
 const USUAL_NODE_BYTES: usize = 1 << 10;
 
-/// What is read of Python's objects and classes.
+/// The offsets of the fields that are read from Python's objects and classes.
 const OBJECT_TYPE: usize = 8;
 const TYPE_NAME: usize = 24;
 const TYPE_BASIC_SIZE: usize = 32;
@@ -43,7 +43,7 @@ pub struct Node {
 
 pub struct GraphReader {
     pub memory: Copier,
-    /// For each table of virtual functions: whether its class is a node, and if so a Python one.
+    /// Caches the result of `class_of` for each vtable.
     classes: Map<usize, Option<bool>>,
     /// glibc's malloc keeps a block's size in the word before it.
     blocks_have_sizes: bool,
@@ -58,8 +58,9 @@ impl GraphReader {
 
     /// A tensor's `grad_fn`.
     pub fn node_of(&mut self, tensor: Tensor) -> Option<Node> {
-        // It follows a name and the gradient. The name is a `std::string`: one pointer in the old
-        // ABI of the C++ library, and otherwise four words, of which the second is a length.
+        // In `AutogradMeta`, `grad_fn` follows a name and the gradient. The name is a
+        // `std::string`: one pointer in the old ABI of the C++ library, and otherwise four words,
+        // of which the second is a length.
         let meta = tensor.autograd_meta(&mut self.memory)?;
         let name_bytes = if self.memory.field(meta, 16)? < 4096 { 32 } else { 8 };
         let address = self.memory.field(meta, 16 + name_bytes)?;
@@ -72,7 +73,7 @@ impl GraphReader {
         Some((self.memory.field(number, THREAD)? as u64, self.memory.word(number)? as u64))
     }
 
-    /// Passes on the nodes that this one's gradients go to.
+    /// Calls `take` with each node that this one's gradients go to.
     pub fn for_each_next(&mut self, node: Node, mut take: impl FnMut(Node)) {
         let edges = self.number_field(node).map(|number| self.vector_at(number + EDGES));
         for address in edges.unwrap_or_default().step_by(8) {
@@ -82,8 +83,8 @@ impl GraphReader {
         }
     }
 
-    /// Passes on the tensors that the node has saved for the backward pass. Each class of node has
-    /// them in fields of its own, so all of its words are tried.
+    /// Calls `take` with each tensor that the node has saved for the backward pass. Each class of
+    /// node has such tensors in fields of its own, so all of its words are tried.
     pub fn for_each_saved(&mut self, node: Node, take: &mut dyn FnMut(Tensor, &mut Copier)) {
         let header = self.memory.word(node.address - 8).filter(|_| self.blocks_have_sizes);
         let bytes = header.map_or(USUAL_NODE_BYTES, |size| (size & !15).saturating_sub(8));
@@ -108,7 +109,8 @@ impl GraphReader {
     fn saved_in(&mut self, field: usize, take: &mut dyn FnMut(Tensor, &mut Copier)) {
         let elements = self.vector_at(field);
         for variable in std::iter::once(field).chain(elements.step_by(8)) {
-            // It is the tensor, and then a shared pointer that only forward-mode AD sets.
+            // A `SavedVariable` begins with the tensor, and then a shared pointer that only
+            // forward-mode AD sets.
             let [tensor, pointer, counts] = [0, 8, 16].map(|at| self.memory.field(variable, at));
             if let (Some(tensor), Some(0), Some(0)) = (tensor, pointer, counts)
                 && let Some(tensor) = Tensor::at(tensor, &mut self.memory)
@@ -143,8 +145,9 @@ impl GraphReader {
         None
     }
 
-    /// A node's number is its first own field. It follows either a weak pointer to the node itself,
-    /// or in newer versions of torch one word of reference counts.
+    /// Returns the address of the node's sequence number, which is its first own field. It follows
+    /// either a weak pointer to the node itself, or in newer versions of torch one word of
+    /// reference counts.
     fn number_field(&mut self, node: Node) -> Option<usize> {
         let has_weak_self = self.memory.field(node.address, 8)? == node.address;
         Some(node.address + if has_weak_self { 24 } else { 16 })
@@ -155,12 +158,12 @@ impl GraphReader {
         self.class_of(vtable).map(|is_python| Node { address, is_python })
     }
 
-    /// `None` unless `vtable` is that of a class of nodes. Otherwise, whether that is `PyNode`.
+    /// Returns whether `vtable` belongs to a `PyNode`, or `None` if it belongs to no class of node.
     fn class_of(&mut self, vtable: usize) -> Option<bool> {
         if let Some(known) = self.classes.get(&vtable) {
             return *known;
         }
-        // In the Itanium ABI, two words come before the functions: a zero, and the type's record.
+        // In the Itanium ABI, two words come before the functions: a zero, and the `type_info`.
         let record = self.memory.word(vtable.checked_sub(16)?).filter(|offset| *offset == 0);
         let record = record.and_then(|_| self.memory.word(vtable - 8))?;
         let class = self
@@ -172,8 +175,9 @@ impl GraphReader {
         class
     }
 
-    /// A type's record has its name. Then comes its base class, or a word of flags and counts and
-    /// the first of several.
+    /// Whether the class with the `type_info` at `record` is `wanted`, or derives from it. A
+    /// `type_info` has the class's name, and then either its only base class, or a word of flags
+    /// and counts followed by the first of several.
     fn derives_from(&mut self, mut record: usize, wanted: &[u8]) -> bool {
         for _ in 0..MAX_BASE_CLASSES {
             let [Some(name), Some(only), Some(first)] =

@@ -29,7 +29,8 @@ impl ScopeKind {
 #[repr(transparent)]
 pub struct Scope<'a>(usize, PhantomData<&'a Cell<()>>);
 
-/// It returns a `unique_ptr` to data for the end of the scope. See [`no_data`].
+/// The callback for a scope's start. It returns a `unique_ptr` to data for the end of the scope.
+/// See [`no_data`].
 pub type StartCallback =
     unsafe extern "C" fn(IndirectResult<usize>, Scope<'_>) -> IndirectResult<usize>;
 pub type EndCallback = extern "C" fn(Scope<'_>, usize);
@@ -45,7 +46,7 @@ struct Callback {
     needs: [bool; 6],
 }
 
-/// Where a scope may keep its node's number, and how far behind that the number of the node's thread.
+/// The possible offsets of a node's number in a scope, and from there to its thread's number.
 const NUMBER_OFFSETS: [usize; 2] = [176, 200];
 const THREAD_OFFSETS: [usize; 2] = [48, 104];
 
@@ -65,7 +66,7 @@ pub fn add_callback(kind: ScopeKind, start: StartCallback, end: Option<EndCallba
     Some(())
 }
 
-/// What a [`StartCallback`] returns.
+/// Writes the result of a [`StartCallback`] that has no data for the end of the scope.
 ///
 /// # Safety
 /// `result` is the callback's first argument.
@@ -81,19 +82,20 @@ pub fn knows_node_numbers() -> bool {
 }
 
 impl<'a> Scope<'a> {
-    /// It tells the scope from all others that are open.
+    /// Returns the scope's address, which no other open scope has.
     #[inline(always)]
     pub fn address(self) -> usize {
         self.0
     }
 
-    /// The text stays where it is until the scope has ended.
+    /// Returns the scope's name. The text stays where it is until the scope has ended.
     pub fn name(self) -> &'a [u8] {
         // SAFETY: the accessor returns a C string that lives as long as the scope.
         NAME.get().map_or(&[], |name| unsafe { CStr::from_ptr(name(self)).to_bytes() })
     }
 
-    /// A scope that lies on the heap instead can end at any time, on any thread.
+    /// Whether the scope lies on the calling thread's stack. One that lies on the heap can end at
+    /// any time, on any thread.
     #[inline(always)]
     pub fn is_on_our_stack(self) -> bool {
         let here = 0u8;
@@ -106,8 +108,8 @@ impl<'a> Scope<'a> {
         self.is_on_our_stack().then(|| unsafe { read(self.0, offset) })
     }
 
-    /// An operator's scope has the thread's `next_node` as its number, which shows where that is
-    /// kept. Returns true at the call that finds it.
+    /// Finds the offset of a scope's node number, which in an operator's scope equals the thread's
+    /// `next_node`. Only the call that finds it returns true.
     #[inline]
     pub fn find_node_number(self, next_node: u64) -> bool {
         if next_node == 0 || knows_node_numbers() {
@@ -119,7 +121,8 @@ impl<'a> Scope<'a> {
         true
     }
 
-    /// For the scope of a node: each pair that may be the number of its thread, and its own.
+    /// Returns the candidates for a node's thread number and its own number, from that node's
+    /// scope.
     pub fn node_numbers(self) -> impl Iterator<Item = (u64, u64)> {
         let offset = NUMBER_OFFSET.load(Relaxed);
         let candidates = THREAD_OFFSETS.into_iter().filter(move |_| offset != 0);

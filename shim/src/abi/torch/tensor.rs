@@ -1,7 +1,7 @@
 //! Reads a tensor's shape and storage out of torch's objects.
 //!
-//! No offset is assumed. The first tensor that we see being made has a known shape and address,
-//! and the layout is the one among those of torch 2.0 to 2.16 under which it shows them.
+//! The offsets are found at run time. The first suitable tensor that we see being made has a known
+//! shape and data address. Of the layouts of torch 2.0 to 2.16, we take the one that yields both.
 
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
@@ -14,20 +14,22 @@ use crate::abi::cpython::{Gil, Object};
 use crate::sys::memory::{Direct, Memory};
 use crate::sys::peek::{read, try_word};
 
-/// Behind the counts of references: a `TensorImpl`'s storage, and a `StorageImpl`'s data. Also
-/// where a Python tensor has its `TensorImpl`.
+/// The possible offsets of the first field after the refcounts. That is a `TensorImpl`'s storage, a
+/// `StorageImpl`'s data, and a Python tensor's `TensorImpl`.
 const FIRST_FIELDS: [usize; 2] = [16, 24];
 
-/// A `TensorImpl`'s rank, and behind that its sizes, its number of elements and its dtype.
+/// The possible offsets of a `TensorImpl`'s rank. The offsets of its sizes, its number of elements
+/// and its dtype count from there.
 const RANKS: [usize; 3] = [56, 64, 72];
 const SIZES: usize = 8;
 const ELEMENTS: usize = 96;
 const DTYPE: usize = 104;
-/// With more dimensions, the sizes lie elsewhere.
+/// A tensor with more dimensions than this keeps its sizes in a separate block.
 const INLINE_RANK: usize = 5;
 
 struct Layout {
-    /// Of a plain `TensorImpl`. Sparse, nested and other kinds have their own, and are not read.
+    /// The vtable of a plain `TensorImpl`. Sparse, nested and other kinds have their own, and are
+    /// not read.
     vtable: usize,
     storage: usize,
     rank: usize,
@@ -41,8 +43,8 @@ static IN_OBJECT: AtomicUsize = AtomicUsize::new(0);
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Tensor(usize);
 
-/// Call it with a tensor that has just been made, in `shape`, with its data at `data`. The one call
-/// that tries to find the layout returns whether it has.
+/// Finds the layout from a tensor that has just been made with `shape`, and has its data at `data`.
+/// Only one call tries, and returns whether it succeeded. All others return `None`.
 #[inline]
 pub fn find_layout(tensor: usize, shape: Shape, data: usize) -> Option<bool> {
     static HAS_BEGUN: AtomicBool = AtomicBool::new(false);
@@ -82,14 +84,16 @@ fn layout() -> Option<&'static Layout> {
 }
 
 impl Tensor {
-    /// `None` unless a plain `TensorImpl` begins there, with its table of virtual functions.
+    /// Returns the tensor at `address`, or `None` if the vtable there is not a plain
+    /// `TensorImpl`'s.
     #[inline]
     pub fn at(address: usize, memory: &mut impl Memory) -> Option<Self> {
         let vtable = layout()?.vtable;
         (memory.field(address, 0)? == vtable).then_some(Self(address))
     }
 
-    /// `None` for any other object, and for a tensor that is not plain.
+    /// Returns the `TensorImpl` of a Python tensor. It is `None` for any other object, and for a
+    /// tensor that is not plain.
     pub fn of(gil: Gil<'_>, object: Object<'_>) -> Option<Self> {
         let vtable = layout().filter(|_| Classes::is_tensor(gil, object))?.vtable;
         if IN_OBJECT.load(Relaxed) == 0 {

@@ -34,8 +34,10 @@ impl Device {
 pub struct Sizes(*const u64, usize);
 
 impl Sizes {
+    /// Returns the shape of a tensor with these sizes and this dtype.
+    ///
     /// # Safety
-    /// They are the argument of a call that is in progress.
+    /// The sizes are the argument of a call that is in progress.
     pub unsafe fn shape(self, dtype: u8) -> Option<Shape> {
         // SAFETY: the pointer leads to that many numbers, and may be null if there are none.
         let sizes = (self.1 > 0).then(|| unsafe { std::slice::from_raw_parts(self.0, self.1) });
@@ -79,6 +81,8 @@ impl CxxString {
         }
     }
 
+    /// Returns the string's text, up to its first zero byte.
+    ///
     /// # Safety
     /// `string` is a `std::string` of either ABI, which is not changed during `'a`.
     pub unsafe fn text<'a>(string: *const Self) -> &'a [u8] {

@@ -1,4 +1,4 @@
-//! Which library does an address lie in, and where are its unwinding tables?
+//! Finds the library that an address lies in, and that library's unwinding tables.
 //!
 //! `_dl_find_object` (glibc 2.35) answers without the loader's lock, which a hook must not take.
 
@@ -63,6 +63,7 @@ pub struct Library {
 pub struct Libraries(Vec<(Found, Library)>);
 
 impl Libraries {
+    /// Returns the library that contains `address`, and registers it with `unwinder` if it is new.
     /// `address` must be that of a frame of this thread, so that its library stays loaded.
     pub fn find(
         &mut self,
@@ -106,12 +107,14 @@ impl Libraries {
     }
 }
 
+/// Returns the image of the library that `found` describes.
+///
 /// # Safety
 /// `found` describes a library that is loaded. What the image lends is used only while a frame of
 /// the calling thread is in that library.
 unsafe fn image_of(found: Found) -> Option<Image<'static>> {
     // SAFETY: a link map begins with the base and the name. The kernel says where the program's
-    // headers are. A library's are in its first page, if that begins as a file does.
+    // headers are. A library's are in its first page, if that begins with an ELF header.
     unsafe {
         let (base, path) =
             (read(found.link_map, 0), CStr::from_ptr(read::<*const c_char>(found.link_map, 8)));
@@ -144,7 +147,7 @@ fn absolute_path<'a>(image: Image<'a>, buffer: &'a mut [u8; MAX_NAME_BYTES]) -> 
     buffer.get(..length + added).unwrap_or(name)
 }
 
-/// Empty if the library has none.
+/// Returns the library's GNU build id, which is empty if it has none.
 fn build_id(image: Image<'_>) -> &[u8] {
     let in_segment = |header: &Elf64_Phdr| {
         let bytes = image.bytes_from(header.p_vaddr)?.get(..header.p_filesz as usize)?;

@@ -1,4 +1,4 @@
-//! Stacks of machine code, for blocks that Python and torch do not explain.
+//! Records native call stacks, for blocks that Python and torch do not explain.
 //!
 //! Only addresses are recorded, each within its library. The analyzer finds their names.
 

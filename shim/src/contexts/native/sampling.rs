@@ -9,10 +9,10 @@ use memshim_trace::context::ContextId;
 use crate::sys::thread_state::thread_state;
 use crate::writer::EventWriter;
 
-/// A block of this size always gets its stack, if it has no other context.
+/// A block of this size or more always gets its stack, if it has no other context.
 const LARGE_BYTES: usize = 32 << 10;
 
-/// Smaller ones get it once in about so many bytes.
+/// Smaller blocks get a stack about once in this many bytes.
 const SAMPLE_BYTES: u64 = 256 << 10;
 
 static EVERYWHERE: AtomicBool = AtomicBool::new(false);
@@ -46,7 +46,8 @@ pub fn is_wanted(writer: &EventWriter<'_>, context: ContextId, size: usize) -> O
     Some(Reason::Sample)
 }
 
-/// Whether a block with no context goes without native frames. If so, it has been counted.
+/// Whether a block with no context goes without native frames. If so, its size is counted towards
+/// the next sample.
 #[inline(always)]
 pub fn passes_over(size: usize) -> bool {
     let left = bytes_to_sample().get().checked_sub(size as u64).filter(|_| size < LARGE_BYTES);

@@ -1,4 +1,5 @@
-//! Reads the thread's stack. Wrong unwinding tables can point anywhere, so each page is tried first.
+//! Reads the thread's stack. Wrong unwinding tables can point anywhere, so each page is probed
+//! before it is read.
 
 use std::cell::Cell;
 
@@ -6,13 +7,13 @@ use crate::arch::PAGE_BYTES;
 use crate::sys::peek;
 use crate::sys::thread_state::thread_state;
 
-/// What unwinding may need. A thread with less left gets no native stack.
+/// The stack space that unwinding may need. A thread with less left gets no native stack.
 const ROOM_BYTES: usize = 32 << 10;
 
-/// No frame is larger.
+/// No frame is assumed to be larger than this.
 const FARTHEST_BYTES: usize = 16 << 20;
 
-/// The pages around the stack pointer that are known to be mapped. All zeros is none.
+/// The pages around the stack pointer that are known to be mapped. At first the range is empty.
 #[derive(bytemuck::Zeroable)]
 pub struct Stack {
     start: Cell<usize>,
@@ -22,7 +23,7 @@ pub struct Stack {
 thread_state!(pub fn own() -> &Stack = "memshim_stack");
 
 impl Stack {
-    /// Call it before [`Self::word`].
+    /// Whether enough stack is left for unwinding. Call it before [`Self::word`].
     pub fn has_room(&self) -> bool {
         let here = 0u8;
         let page = (&raw const here).addr() & !(PAGE_BYTES - 1);

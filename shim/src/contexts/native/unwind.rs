@@ -35,13 +35,13 @@ impl Default for State {
 
 static STATE: ProcessLocal<Mutex<State>> = ProcessLocal::new();
 
-/// Call it as a recording starts. The state is built on the stack, and a later thread may have too
-/// little of that.
+/// Creates the unwinder's state. Call it as a recording starts. The state is built on the stack,
+/// and a later thread may have too little of that.
 pub fn prepare(recording: &'static Recording) {
     STATE.get(recording);
 }
 
-/// `context` with the native frames added, or `None` if they cannot be had.
+/// Returns `context` with the native frames added, or `None` if the stack cannot be unwound.
 pub fn extend(
     cache: &mut Cache,
     writer: &mut EventWriter<'_>,
@@ -67,7 +67,7 @@ fn unwind(
     let mut slots = frames.iter_mut();
     let (mut next, mut ours, stack) =
         (Some(FrameAddress::InstructionPointer(pc)), None, stack::own());
-    // Python's frames stand for all from the interpreter outwards.
+    // Unwinding stops at the interpreter's loop, since the Python frames cover the rest.
     let interpreter = Python::get().filter(|_| context != ContextId::ROOT).map(Python::interpreter);
     let mut is_whole = true;
     while let Some(frame) = next {

@@ -1,9 +1,9 @@
 //! Finds CPython in the process, and patches what the shim needs of it.
 //!
-//! The one patch that can be made before Python runs is on the function that frees code objects.
-//! It is needed because stacks are cached by the addresses of those. It also gives us moments at
-//! which the GIL is held: the first installs `pymalloc`, and the end of each of torch's imports lets
-//! the probe of torch install what has come to exist.
+//! The one patch that can be made before Python runs is on the function that frees code objects. It
+//! is needed because stacks are cached by the addresses of code objects. It also gives us moments
+//! at which the GIL is held: the first installs `pymalloc`, and the end of each of torch's imports
+//! lets the torch probe hook the classes that exist by then.
 
 mod pymalloc;
 

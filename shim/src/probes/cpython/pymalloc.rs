@@ -1,4 +1,4 @@
-//! Python's small objects, sampled in front of its allocator.
+//! Samples Python's small objects, by wrapping its allocator.
 //!
 //! They come from arenas of 1 MiB, and the line that opens an arena is rarely the one that fills
 //! it. Recording each would cost too much, so one is taken for every 32 KiB that are allocated, and
@@ -28,7 +28,7 @@ const EXACT_BYTES: usize = SAMPLE_BYTES as usize / 2;
 static REAL: [OnceLock<Allocator>; 2] = [const { OnceLock::new() }; 2];
 static REAL_ARENAS: OnceLock<Arenas> = OnceLock::new();
 
-/// The GIL guards these, so they are only loaded and stored.
+/// The GIL guards these, so plain loads and stores are enough.
 static BYTES_TO_SAMPLE: AtomicUsize = AtomicUsize::new(SAMPLE_BYTES as usize);
 static RANDOM: AtomicU64 = AtomicU64::new(1);
 
@@ -64,7 +64,7 @@ fn wrapping<const ALL_SIZES: bool>(real: &'static Allocator) -> Allocator {
     }
 }
 
-/// An arena's bytes are those of the objects in it.
+/// Allocates an arena as a backing block, since its bytes are counted as the objects in it.
 unsafe extern "C" fn allocate_arena(context: usize, size: usize) -> *mut c_void {
     let _backing = block_flags::state().backing.raise();
     // SAFETY: Python's own call, passed on to the function that it meant.
@@ -116,7 +116,7 @@ unsafe extern "C" fn free(context: usize, block: *mut c_void) {
     #[inline(never)]
     unsafe fn free_sample(context: usize, block: *mut c_void) {
         forget(block);
-        // SAFETY: as below.
+        // SAFETY: Python's own call, passed on to the allocator that it meant.
         unsafe { (real(context).free)(real(context).context, block) }
     }
 
@@ -160,7 +160,7 @@ fn sample(bytes: usize, real: impl FnOnce() -> *mut c_void) -> *mut c_void {
     let thread = heap_calls::state();
     thread.last_allocated.set(0);
     let block = real();
-    // Under PYTHONMALLOC=malloc, it has just been recorded in the heap.
+    // Under PYTHONMALLOC=malloc, the block has just been recorded in the heap.
     if !block.is_null() && block.addr().wrapping_sub(thread.last_allocated.get()) > 64 {
         let _incidental = block_flags::state().incidental.raise();
         record::sample(Pool::PYTHON, block.addr(), SAMPLE_BYTES as usize);

@@ -1,4 +1,5 @@
-//! What a call for CUDA memory means for the pools, whichever API it came through.
+//! Turns calls for CUDA memory into events of the pools, whether they came through the runtime or
+//! the driver.
 //!
 //! Only the outermost call of a thread counts: the runtime does its work through the driver, and
 //! with both hooked, every block would be seen twice.
@@ -25,14 +26,15 @@ use crate::writer::ProcessLocal;
 struct CudaThread {
     /// A CUDA call is being recorded, so the driver's calls within it must not be.
     in_call: Flag,
-    /// The address and size of the latest block of a device that was taken by another library than
-    /// torch's allocator. It may have been taken on torch's behalf.
+    /// The address and size of the latest block of a device that a library other than torch's
+    /// allocator has allocated. It may have been allocated on torch's behalf.
     last_foreign_block: Cell<(usize, usize)>,
 }
 
 thread_state!(fn thread() -> &CudaThread = "memshim_cuda");
 
-/// Whether what any library asks of the driver is recorded, and not only what torch's allocator asks.
+/// Whether every library's calls to the driver are recorded, and not only those of torch's
+/// allocator.
 pub fn records_driver_calls() -> bool {
     Process::current().is_some_and(|process| process.run.records_driver_calls)
 }
@@ -41,15 +43,17 @@ pub fn records_driver_calls() -> bool {
 #[derive(Default)]
 struct Physical {
     handles: Map<u64, Handle>,
-    /// By address: the size, and the handle if this mapping is the one that counts for it.
+    /// The size of the mapping at each address, and its handle if this is the mapping that is
+    /// counted.
     mappings: Map<usize, (usize, Option<u64>)>,
 }
 
 struct Handle {
     pool: Pool,
     is_mapped: bool,
-    /// torch keeps a handle unmapped only in the middle of its work. Meanwhile the GPU has less free
-    /// than our events say, so that time counts as one call to the driver.
+    /// The handle is torch's, which keeps one unmapped only in the middle of its work. Meanwhile
+    /// the GPU has less free memory than our events say, so that time counts as one call to the
+    /// driver.
     is_torchs: bool,
 }
 
@@ -64,7 +68,8 @@ impl Physical {
         Some(handle.pool)
     }
 
-    /// The driver takes only a range that whole mappings fill without a gap.
+    /// Forgets the mappings in a range. The driver accepts only a range that whole mappings fill
+    /// without a gap.
     fn unmap(&mut self, start: usize, size: usize) {
         let mut address = start;
         while address - start < size
@@ -112,7 +117,7 @@ fn physical(process: &'static Process) -> MutexGuard<'static, Physical> {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Memory {
     Device,
-    /// From the driver's pool, in stream order.
+    /// Memory from the driver's stream-ordered pool, as with `cudaMallocAsync`.
     Pooled,
     Managed,
     Pinned,
@@ -150,7 +155,8 @@ impl Call {
         if !self.counts {
             return real();
         }
-        // What the driver maps for a block is that block, and no mapping of the program's.
+        // What the driver maps for a block is that block, and must not also count as a mapping of
+        // the program's.
         let _inside = (thread().in_call.raise(), heap_calls::state().in_allocator.raise());
         driver_call_begins();
         let status = real();
@@ -158,7 +164,8 @@ impl Call {
         status
     }
 
-    /// Choosing a device can create its context, for which there may be no room.
+    /// Records a refusal in `cudaSetDevice`. Choosing a device can create its context, for which
+    /// there may be no room.
     pub fn set_device(self, device: std::ffi::c_int, status: Status) -> Status {
         if let (OUT_OF_MEMORY, true, Ok(device)) = (status, self.counts, u8::try_from(device)) {
             let _errno = crate::sys::errno::Keep::new();
@@ -171,7 +178,8 @@ impl Call {
         if self.to_driver { devices::current_device() } else { self.caller.current_device() }
     }
 
-    /// `block` gives the address and the true size, and is called only after a success.
+    /// Runs and records an allocation. `block` gives the address and the true size, and is called
+    /// only after a success.
     pub fn allocate(
         self,
         (memory, wanted): (Memory, usize),
@@ -240,7 +248,8 @@ impl Call {
         }
     }
 
-    /// By its address alone: torch frees one device's segments while another is current.
+    /// Runs and records a release. The block is named by its address alone: torch frees one
+    /// device's segments while another is current.
     pub fn free(self, kind: PoolKind, address: usize, real: impl FnOnce() -> Status) -> Status {
         if !self.counts || address == 0 {
             return self.run(real);
@@ -254,8 +263,8 @@ impl Call {
         status
     }
 
-    /// Physical memory counts once it is mapped, as torch counts it: a request that fails creates
-    /// handles until the GPU is full, and then releases them all.
+    /// Runs `cuMemCreate`. Physical memory counts only once it is mapped, as torch counts it: a
+    /// request that fails creates handles until the GPU is full, and then releases them all.
     pub fn create(
         self,
         (pool, size): (Pool, usize),
@@ -290,7 +299,8 @@ impl Call {
         self.run(real)
     }
 
-    /// Another process's memory, and a second mapping of our own, take no more of the GPU.
+    /// Runs and records `cuMemMap`. Another process's memory, and a second mapping of our own, take
+    /// no more of the GPU.
     pub fn map(
         self,
         handle: u64,
@@ -314,7 +324,7 @@ impl Call {
         status
     }
 
-    /// One call can take away many mappings.
+    /// Runs and records `cuMemUnmap`. One call can remove many mappings.
     pub fn unmap(self, (address, size): (usize, usize), real: impl FnOnce() -> Status) -> Status {
         let Some(process) = Process::current().filter(|_| self.counts) else {
             return self.run(real);
@@ -328,7 +338,7 @@ impl Call {
     }
 }
 
-/// While the result is kept, a segment is recorded as a private pool's, if one is being served.
+/// Returns a guard that marks new segments as a private pool's, if such a pool is being served.
 fn flag_private_pool() -> Option<Raised<'static>> {
     private_pools::is_scope_open().then(|| block_flags::state().private_pool.raise())
 }
@@ -340,7 +350,7 @@ fn count(pool: Pool, (address, size): (usize, usize), backing: bool) {
     }
 }
 
-/// The caching allocator has served a request.
+/// Notes that torch's caching allocator has served a request.
 #[inline]
 pub fn torch_succeeded(device: Option<u8>, address: usize, size: usize) {
     let Some(device) = device else { return };

@@ -1,4 +1,4 @@
-//! Who called, and which runtime did they mean?
+//! Finds which library made a CUDA call, and which runtime that call was meant for.
 //!
 //! A process can hold several CUDA runtimes, and our one definition of a function gets the calls
 //! meant for all of them. So a call goes to the runtime of the library that made it.
@@ -17,22 +17,22 @@ use crate::sys::symbols::{Lazy, Symbol};
 pub struct Caller {
     addresses: Range<usize>,
     pub role: Role,
-    /// The runtime's functions, each under the address of its name. There are fewer names than
-    /// places.
+    /// The runtime's functions, each under the address of its name. The array has more entries than
+    /// there are names.
     functions: [(AtomicUsize, Lazy); 32],
     older: *mut Caller,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
-    /// torch's allocator, which cuts tensors from what it takes and reports them.
+    /// torch's allocator, which splits its segments into tensors and reports them.
     CachingAllocator,
-    /// The same with its cache switched off: each block is a tensor, and none is reported.
+    /// torch's allocator with its cache switched off: each block is a tensor, and none is reported.
     PlainAllocator,
     Other,
 }
 
-/// A list that only grows, so it needs no lock.
+/// The known callers, in a linked list that only grows, so it needs no lock.
 static CALLERS: AtomicPtr<Caller> = AtomicPtr::new(null_mut());
 
 impl Caller {
@@ -127,7 +127,7 @@ impl Caller {
     }
 }
 
-/// Only "1" means the same to every version of torch.
+/// Whether `PYTORCH_NO_CUDA_MEMORY_CACHING` is "1", the only value that every torch reads alike.
 fn caching_is_off() -> bool {
     // SAFETY: the name is a C string, and the value is read at once, as torch itself reads it.
     unsafe {

@@ -16,14 +16,15 @@ pub const DRIVER_LIBRARY: &str = "libcuda.so";
 
 #[derive(Default)]
 struct Devices {
-    /// One for each of the 256 indices. `Default` is implemented only for arrays of up to 32.
+    /// One entry for each of the 256 indices. They are nested because `Default` is implemented only
+    /// for arrays of up to 32.
     all: [[Device; 32]; 8],
     has_expandable_segments: AtomicBool,
 }
 
 #[derive(Default)]
 struct Device {
-    /// It has given this process memory, and so has a context.
+    /// The device has given this process memory, and so has a context.
     is_used: AtomicBool,
     is_identified: AtomicBool,
 }
@@ -76,7 +77,7 @@ pub fn current_device() -> Option<u8> {
 /// and `CUDA_DEVICE_ORDER` say. Neither call needs a context.
 fn identify(device: u8) -> Option<()> {
     let find = |name| loader::hinted(name, DRIVER_LIBRARY);
-    // The second form tells the slices of a GPU apart.
+    // The `_v2` form tells the MIG slices of a GPU apart.
     let (get_uuid, get_name) = (
         find(c"cuDeviceGetUuid_v2").or_else(|| find(c"cuDeviceGetUuid"))?,
         find(c"cuDeviceGetName")?,

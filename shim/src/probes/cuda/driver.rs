@@ -1,4 +1,4 @@
-//! The driver's functions that take or give back memory, or that hand out others.
+//! Hooks the CUDA driver's functions that allocate or free memory, or that look up other functions.
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
@@ -14,10 +14,10 @@ use super::wrappers::{Function, hand_out};
 use crate::arch::with_caller;
 use crate::sys::symbols::c_name;
 
-/// For a program that has probed for a name and found ours, with no driver behind it.
+/// The status for a program that has found our hook by name, when no driver is loaded.
 const NO_DRIVER: Status = CUresult::CUDA_ERROR_STUB_LIBRARY as Status;
 
-/// The start of a `CUmemAllocationProp`. Not cudarc's, whose enums lack the newer values.
+/// The start of a `CUmemAllocationProp`. We do not use cudarc's, whose enums lack the newer values.
 #[repr(C)]
 struct Properties {
     kind: c_uint,
@@ -68,7 +68,8 @@ macro_rules! hooks {
     };
 }
 
-/// Since CUDA 3.2, sizes have 64 bits. What comes after 13 may change any signature.
+/// The CUDA versions whose signatures we know. Sizes have had 64 bits since 3.2, and a version
+/// after 13 may change any signature.
 const ALL: std::ops::Range<c_uint> = 3020..14_000;
 
 hooks! {
@@ -82,7 +83,8 @@ hooks! {
     cuMemFree_v2 is c"cuMemFree" ALL, (block: usize),
         |call, real| call.free(CudaReserved, block, real);
 
-    // Asked for by their plain names, these are the twins for the per-thread stream too.
+    // `cuGetProcAddress` also gives the per-thread-stream variants under the plain names, so the
+    // `_ptsz` entries need no base name.
     cuMemAllocAsync is c"cuMemAllocAsync" ALL, (result: *mut usize, size: usize, stream: usize),
         |call, real| call.allocate((Memory::Pooled, size), real, || (*result, size));
     cuMemAllocAsync_ptsz is c"" ALL, (result: *mut usize, size: usize, stream: usize),

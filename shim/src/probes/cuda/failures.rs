@@ -3,7 +3,7 @@
 //! One error can show itself three times: the driver refuses, torch's allocator reports that it has
 //! given up, and torch throws. It is recorded at the first of these that is final, and once.
 //!
-//! An error is taken back if its caller copes. A library may free a cache and ask again, and an
+//! An error is withdrawn if its caller recovers. A library may free a cache and ask again, and an
 //! operator may catch the exception in C++ and go on with a smaller workspace, as cuDNN's do.
 
 use std::cell::Cell;
@@ -22,13 +22,13 @@ use crate::sys::symbols::{self, Lazy};
 use crate::sys::thread_state::thread_state;
 use crate::sys::{errno, image};
 
-/// A thread's refusals since its latest operator ended. All zeros is none.
+/// A thread's refusals since its latest operator ended. All zeros means that there were none.
 #[derive(bytemuck::Zeroable)]
 struct Failures {
     /// The device and size of the segment that the driver refused torch's allocator, which is now
     /// emptying its cache to try again. The size is 0 if there is none.
     refused_segment: Cell<(u8, usize)>,
-    /// The size of anyone else's latest request, if the driver refused it.
+    /// The size of the latest request from outside torch's allocator, if the driver refused it.
     refused_bytes: Cell<usize>,
     /// The latest error that was recorded: its device, its size and its context.
     latest: Cell<(u8, u64, u32)>,
@@ -40,7 +40,7 @@ struct Failures {
 
 thread_state!(fn failures() -> &Failures = "memshim_cuda_failures");
 
-/// Call it as each operator returns or throws.
+/// Settles the errors of an operator. Call it as each one returns or throws.
 #[inline]
 pub fn operator_ends() {
     failures().operator_ends();
@@ -106,7 +106,7 @@ impl Error {
     fn record(self) {
         let (Self { device, size, purpose, driver_refused, segment_bytes, free_and_total }, state) =
             (self, failures());
-        // The operator has got past its last error, to have another.
+        // A second error in the same operator shows that it recovered from the first.
         if state.is_in_operator.get() {
             state.take_back_as_retry();
         }
@@ -137,12 +137,14 @@ fn free_and_total(caller: &Caller, device: u8) -> Option<(u64, u64)> {
     is_safe.then(|| caller.free_and_total()).flatten()
 }
 
-/// The driver has refused torch's allocator, which will say so itself if its second try fails too.
+/// Notes that the driver has refused torch's allocator, which reports the error itself if its
+/// second try fails too.
 pub fn segment_refused(device: u8, size: usize) {
     failures().refused_segment.set((device, size));
 }
 
-/// The driver has refused anyone else. `runtime` is the caller, if it came through the runtime.
+/// Records that the driver has refused a caller other than torch's caching allocator. `runtime` is
+/// the caller, if it came through the runtime.
 pub fn block_refused(device: u8, size: usize, runtime: Option<&Caller>) {
     // A second try at the same request is the same error.
     if failures().refused_bytes.replace(size) != size {
@@ -155,7 +157,8 @@ pub fn context_refused(device: u8) {
     Error::refusal(device, 0, Purpose::Context).record();
 }
 
-/// Anyone but torch's allocator has been given a block.
+/// Notes that a caller other than torch's caching allocator has been given a block. If the same
+/// size was just refused, that error is withdrawn.
 pub fn block_granted(size: usize) {
     let state = failures();
     if size > 0 && state.refused_bytes.take() == size {
@@ -163,7 +166,7 @@ pub fn block_granted(size: usize) {
     }
 }
 
-/// torch's allocator has served a request.
+/// Notes that torch's allocator has served a request, and records a retry if it was refused first.
 #[inline]
 pub fn tensor_granted(device: u8, size: usize) {
     let state = failures();
@@ -176,8 +179,8 @@ pub fn tensor_granted(device: u8, size: usize) {
     }
 }
 
-/// torch's allocator is about to throw. It has just asked for the free memory itself, so asking
-/// again is safe.
+/// Records the error that torch's allocator is about to throw. The allocator has just asked for the
+/// free memory itself, so asking again is safe.
 pub fn torch_gave_up(caller: &Caller, device: u8, size: usize) {
     let (_errno, state) = (errno::Keep::new(), failures());
     if Process::current().is_none() {
@@ -197,7 +200,7 @@ pub fn torch_gave_up(caller: &Caller, device: u8, size: usize) {
         .record();
 }
 
-/// torch is making an exception with this message.
+/// Records an error if the message of torch's new exception shows one that is not recorded yet.
 pub fn torch_throws(message: &[u8]) {
     let Some(parsed) = ErrorMessage::parse(message) else { return };
     let (_errno, state) = (errno::Keep::new(), failures());
@@ -214,7 +217,8 @@ pub fn torch_throws(message: &[u8]) {
     };
     let error = match parsed {
         ErrorMessage::Rejected(size) => {
-            // If torch gives a size, it has compared that with the GPU's, and so there is a context.
+            // If torch gives a size, it has compared that with the GPU's, and so there is a
+            // context.
             let free_and_total =
                 if size > 0 { caller.free_and_total() } else { free_and_total(caller, device) };
             Error {
@@ -245,7 +249,7 @@ enum ErrorMessage {
 }
 
 impl ErrorMessage {
-    /// It goes by how the message begins, so that an error which quotes another does not count.
+    /// Classifies a message by how it begins, so that an error which quotes another does not count.
     fn parse(message: &[u8]) -> Option<Self> {
         let text = str::from_utf8(message).ok()?;
         let begins = |starts: &[&str]| starts.iter().any(|start| text.starts_with(start));
@@ -267,7 +271,7 @@ impl ErrorMessage {
     }
 }
 
-/// torch words it as "Requested size: 1.95 GiB".
+/// Parses the size from a message, which torch words as "Requested size: 1.95 GiB".
 fn requested_bytes(message: &str) -> Option<usize> {
     let mut words = message.split_once("Requested size: ")?.1.split([' ', ',']);
     let (number, unit) = (words.next()?.parse::<f64>().ok()?, words.next()?);

@@ -1,8 +1,8 @@
-//! Knows when torch's allocator serves a private pool: that of a CUDA graph, or a `MemPool`.
+//! Tracks when torch's allocator serves a private pool: that of a CUDA graph, or a `MemPool`.
 //!
-//! torch keeps such a pool's segments even when they are empty, so they are no cache. Its allocator
-//! has no function to hook for this. A graph's pool is in use while a stream is being captured, and
-//! any other between two calls that Python makes into `torch._C`.
+//! torch keeps such a pool's segments even when they are empty, so they must not count as its
+//! cache. Its allocator has no function to hook for this. A graph's pool is in use while a stream
+//! is being captured, and any other between two calls that Python makes into `torch._C`.
 
 use std::cell::Cell;
 use std::ffi::CStr;
@@ -24,7 +24,7 @@ enum Effect {
     Closes,
 }
 
-/// No version of torch has all of them.
+/// The functions of `torch._C` that open or close a scope. No version of torch has all of them.
 const FUNCTIONS: [(&CStr, Effect, Builtin); 5] = [
     (c"_cuda_beginAllocateToPool", Effect::Opens, wrapper::<0>),
     (c"_cuda_beginAllocateCurrentStreamToPool", Effect::Opens, wrapper::<1>),
@@ -39,7 +39,7 @@ static REAL: [OnceLock<Builtin>; FUNCTIONS.len()] = [const { OnceLock::new() }; 
 static SHARED_SCOPES: ProcessLocal<AtomicU32> = ProcessLocal::new();
 
 thread_state! {
-    /// How many are open that send only this thread's.
+    /// How many scopes are open that send only this thread's tensors to a private pool.
     fn own_scopes() -> &Cell<u32> = "memshim_private_pools"
 }
 

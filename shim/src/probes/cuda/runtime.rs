@@ -1,5 +1,5 @@
-//! The runtime's functions that take or give back memory, that hand out the driver's, or that tell
-//! what memory is for.
+//! Hooks the CUDA runtime's functions that allocate or free memory, look up the driver's functions,
+//! or show what memory is for.
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
@@ -15,7 +15,7 @@ use super::wrappers::hand_out;
 use crate::arch::with_caller;
 use crate::sys::symbols::c_name;
 
-/// For a program that has probed for a name and found ours, with no runtime behind it.
+/// The status for a program that has found our hook by name, when no runtime is loaded.
 const NO_RUNTIME: Status = cudaError::cudaErrorInsufficientDriver as Status;
 
 /// Defines a hook under each of the names. In `$body`, `$real` makes the real call.

@@ -23,7 +23,7 @@ pub struct Function {
     exported_name: &'static CStr,
     base_name: &'static CStr,
     versions: Range<c_uint>,
-    /// The first is our export, for programs that are linked to the driver.
+    /// The first wrapper is our export, for programs that are linked to the driver.
     wrappers: [unsafe extern "C" fn(); SLOTS],
     real: [Lazy; SLOTS],
 }
@@ -64,7 +64,8 @@ pub fn wants_to_wrap(
         && (accounting::records_driver_calls() || caller().is_torch())
 }
 
-/// What to hand out in place of `real`. `version` is `None` if `name` is an exported name.
+/// Returns the pointer to hand out in place of `real`. `version` is `None` if `name` is an exported
+/// name.
 pub fn wrap(
     functions: &[&Function],
     name: &CStr,
@@ -100,7 +101,7 @@ pub unsafe fn hand_out(
     result: *mut *mut c_void,
     version: Option<c_uint>,
 ) -> Status {
-    // SAFETY: the caller's promise.
+    // SAFETY: both pointers are used only after a success, when the caller vouches for them.
     unsafe {
         if status == SUCCESS && wants_to_wrap(functions, CStr::from_ptr(name), || call.caller()) {
             let version = version.or_else(|| runtime_version(call.caller()));

@@ -1,4 +1,4 @@
-//! `dlsym`, by which libraries reach the CUDA driver without naming it to the loader.
+//! Hooks `dlsym`, by which libraries reach the CUDA driver without being linked to it.
 //!
 //! glibc takes the scope of `RTLD_NEXT` and `RTLD_DEFAULT` from the return address. Called from a
 //! function of ours, it would search as if we had asked. So every look-up that is not for one of
@@ -13,7 +13,7 @@ use crate::sys::loader;
 
 jump_to_chosen!(#[unsafe(no_mangle)] pub fn dlsym by choose);
 
-/// The address of the function that is to answer.
+/// Returns the address of the function that `dlsym` is to jump to.
 unsafe extern "C" fn choose(handle: *mut c_void, name: *const c_char, called_from: usize) -> usize {
     // Whoever loads Python by `dlopen` then looks up a function, in it or in what needs it.
     cpython::install_if_loaded();

@@ -1,8 +1,9 @@
-//! The two ways out of a process that libc lets us see: `exit`, and `_exit`, which runs no handlers.
+//! Hooks the two ways out of a process that libc lets us see: `exit`, and `_exit`, which runs no
+//! handlers.
 //!
-//! Our handler for `exit` may end the process by itself, so it has to run after all others. Handlers
-//! run in the reverse of their order, and a library's constructor can register one before ours has
-//! run. That is why the functions that register them are hooked too.
+//! Our handler for `exit` may end the process by itself, so it has to run after all others.
+//! Handlers run in reverse order of registration, and a library's constructor can register one
+//! before ours has run. That is why the functions that register them are hooked too.
 
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -55,6 +56,6 @@ pub unsafe extern "C" fn _exit(code: c_int) -> ! {
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn _Exit(code: c_int) -> ! {
-    // SAFETY: the two are one function.
+    // SAFETY: `_Exit` is another name for `_exit`.
     unsafe { _exit(code) }
 }

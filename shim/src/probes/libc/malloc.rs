@@ -1,4 +1,5 @@
-//! The malloc family.
+//! Hooks the malloc family. An allocation is recorded after the real call, and a release before it,
+//! so that the events for one address are in order even across threads.
 
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
@@ -10,7 +11,8 @@ use crate::sys::next::{self, Functions};
 use crate::sys::symbols::{self, Lazy};
 use crate::sys::{allocator, errno, heap_calls};
 
-/// Calls the real allocator and records its block. Until that is known, the arena serves.
+/// Calls the real allocator and records its block. Until the real allocator has been looked up,
+/// blocks come from the shim's arena.
 #[inline(always)]
 pub(super) fn allocate(
     size: usize,
@@ -101,7 +103,8 @@ pub unsafe extern "C" fn realloc(old: *mut c_void, size: usize) -> *mut c_void {
             block
         };
     }
-    // Two events, because the old address can go to another thread before the call returns.
+    // A realloc is two events, because the old address can go to another thread before the call
+    // returns.
     let pending = (!old.is_null()).then(|| heap::pending(old.addr())).flatten();
     let _incidental = block_flags::state().incidental.raise();
     // SAFETY: the caller's arguments, passed on unchanged.
@@ -115,7 +118,8 @@ pub unsafe extern "C" fn realloc(old: *mut c_void, size: usize) -> *mut c_void {
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn reallocarray(old: *mut c_void, count: usize, size: usize) -> *mut c_void {
-    // Not passed on: glibc's would call `realloc`, and the block would be recorded twice.
+    // This call is not passed on: glibc's version would call `realloc`, and the block would be
+    // recorded twice.
     let Some(bytes) = count.checked_mul(size) else {
         errno::set(libc::ENOMEM);
         return null_mut();
@@ -134,8 +138,10 @@ pub unsafe extern "C" fn free(block: *mut c_void) {
     unsafe { release(block) }
 }
 
+/// Records the release of a block, and frees it.
+///
 /// # Safety
-/// As for `free`.
+/// The caller keeps the contract of C's `free`.
 #[inline(always)]
 pub(super) unsafe fn release(block: *mut c_void) {
     if block.is_null() || allocator::arena_bytes_from(block.cast()).is_some() {

@@ -1,4 +1,4 @@
-//! Anonymous mappings that the program makes by itself.
+//! Records the anonymous mappings that the program makes by itself.
 //!
 //! An allocator's own mappings are left out, since its blocks are counted. So are those without
 //! any access, which only reserve addresses: CUDA takes terabytes that way.
@@ -13,7 +13,7 @@ use crate::contexts::block_flags;
 use crate::record::{self, PendingRelease};
 use crate::sys::{heap_calls, next};
 
-/// The kernel works on whole pages.
+/// Records a pending release of the range, rounded up to whole pages as the kernel does.
 fn begin_release(address: *mut c_void, size: usize) -> PendingRelease {
     PendingRelease::range(
         PoolKind::Mmap,
@@ -39,7 +39,8 @@ pub unsafe extern "C" fn mmap(
         }
     };
     if address != MAP_FAILED && !heap_calls::state().in_allocator.is_set() {
-        // Afterwards is soon enough: the range was never free for another thread to get.
+        // `MAP_FIXED` releases whatever was there. Recording that after the call is soon enough:
+        // the range was never free for another thread to get.
         if flags & libc::MAP_FIXED != 0 {
             begin_release(address, size).restore_if(false);
         }
@@ -66,7 +67,8 @@ pub unsafe extern "C" fn mmap64(
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn munmap(address: *mut c_void, size: usize) -> c_int {
-    // Inside `realloc`, a second pending release would take the place of the one that is still open.
+    // Inside `realloc`, a second pending release would take the place of the one that is still
+    // open.
     let pending =
         (!heap_calls::state().in_allocator.is_set()).then(|| begin_release(address, size));
     // SAFETY: the caller's arguments, passed on unchanged.

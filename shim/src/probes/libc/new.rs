@@ -1,9 +1,9 @@
-//! C++'s `operator new` and `operator delete`.
+//! Hooks C++'s `operator new` and `operator delete`.
 //!
 //! Those of the C++ library call malloc, but those of jemalloc and tcmalloc do not. Where the
-//! program has a global definition we pass the call on, and record the block unless our malloc
-//! has. Where it has none (Python loads the C++ library later, and locally), we are the standard
-//! `new` over malloc, and turn to the library only to have it throw.
+//! program has a global definition we pass the call on, and record the block unless our malloc has.
+//! Where it has none (Python loads the C++ library later, and locally), we implement the standard
+//! `new` on top of malloc, and call the library's only after a failure, so that it throws.
 
 use std::ffi::{CStr, c_void};
 use std::sync::atomic::{AtomicU8, Ordering};
@@ -17,10 +17,11 @@ const UNDECIDED: u8 = 0;
 const PASS_ON: u8 = 1;
 const OVER_MALLOC: u8 = 2;
 
-/// Decided once, so that a block is always deleted by whoever made it.
+/// Who provides `new`. It is decided once, so that a block is always deleted by whoever made it.
 static PROVIDER: AtomicU8 = AtomicU8::new(UNDECIDED);
 
-/// Call it early: a library that the job loads later does not change who provides `new`.
+/// Decides who provides `new`. Call it early: a library that the job loads later does not change
+/// who provides `new`.
 #[cold]
 pub fn choose_provider() -> u8 {
     let elsewhere = symbols::other(c"_Znwm").is_some();
@@ -47,7 +48,8 @@ fn passes_on() -> bool {
 
 #[inline(always)]
 fn real(cache: &Lazy, name: &CStr) -> Option<Symbol> {
-    // Over malloc, only the C++ library's own will do: its blocks are deleted with `free`.
+    // When we provide `new`, only the C++ library's own version may stand in for it, because our
+    // `delete` calls `free`.
     let in_standard_library = || {
         let found =
             image::find_map(|library| library.definition(name).filter(|_| library.is_named("c++")));
@@ -91,7 +93,8 @@ fn pass_on_delete(block: *mut c_void, real: impl FnOnce()) {
     deleting.set(outer);
 }
 
-/// Every further argument is one word: an alignment, a size or a reference to `std::nothrow`.
+/// Defines the hooks on `new`. Every argument after the size is one word: an alignment, a size or a
+/// reference to `std::nothrow`.
 macro_rules! new {
     ($($name:ident($size:ident $(, $more:ident)*) aligned to $align:expr;)*) => {$(
         #[unsafe(no_mangle)]
@@ -138,7 +141,8 @@ macro_rules! delete {
                 }
             }
 
-            // SAFETY: as above.
+            // SAFETY: the arguments are the caller's, and the block came from malloc if we provide
+            // `new`.
             unsafe { if is_over_malloc() { malloc::release(block) } else { otherwise(block $(, $more)*) } }
         }
     )*};

@@ -1,4 +1,5 @@
-//! The `wait` family. Only a parent learns the signal that killed its child.
+//! Hooks the `wait` family, to record how children end. Only a parent learns the signal that killed
+//! its child.
 
 use std::ffi::c_int;
 
@@ -22,6 +23,8 @@ fn record(pid: pid_t, how: Option<ExitKind>) {
     }
 }
 
+/// Runs `real`, one of the `wait` functions, and records how the child ended.
+///
 /// # Safety
 /// `status` is null or may be written, and `real` writes a status through its argument whenever it
 /// returns a pid.
@@ -36,7 +39,7 @@ unsafe fn waiting(
     let mut own = 0;
     let status = if status.is_null() { &raw mut own } else { status };
     let pid = real(next, status);
-    // SAFETY: the caller's promise.
+    // SAFETY: `real` has returned a pid, so it has written `status`.
     record(pid, (pid > 0).then(|| ExitKind::from_wait_status(unsafe { *status })).flatten());
     pid
 }

@@ -1,4 +1,4 @@
-//! Tensors, at the functions of libc10 that torch's allocators call.
+//! Records tensors, by hooking the functions of libc10 that torch's allocators call.
 
 use std::cell::Cell;
 use std::ffi::c_void;
@@ -16,7 +16,7 @@ use crate::record;
 use crate::sys::thread_state::thread_state;
 
 thread_state! {
-    /// The CPU tensor that was just recorded, so that torch's report of it can be passed over.
+    /// The CPU tensor that was just recorded, so that torch's report of it can be ignored.
     fn last_tensor() -> &Cell<usize> = "memshim_last_tensor"
 }
 
@@ -49,9 +49,10 @@ pub unsafe extern "C-unwind" fn free_cpu(block: *mut c_void) {
     unsafe { real.function::<unsafe extern "C-unwind" fn(*mut c_void)>()(block) }
 }
 
-/// `c10::reportMemoryUsageToProfiler`. The CUDA caching allocator calls it for every block, with
-/// no profiler on, and under the device's lock: so the order is right, and the GIL is off limits.
-/// So does the allocator of shared memory and mapped files.
+/// `c10::reportMemoryUsageToProfiler`. The CUDA caching allocator calls it for every block, even
+/// with no profiler on, and so does the allocator of shared memory and mapped files. The CUDA
+/// allocator holds the device's lock meanwhile, so the events are in order, and the hook must not
+/// take the GIL.
 #[unsafe(export_name = mangled!(report_usage))]
 pub unsafe extern "C-unwind" fn report_usage(
     block: *mut c_void,

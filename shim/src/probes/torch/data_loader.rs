@@ -1,4 +1,5 @@
-//! Follows DataLoaders. Their own scope cannot tell a batch from the end of the data.
+//! Records when a DataLoader gives out a batch, by wrapping its iterator's `__next__`. torch's own
+//! scope for that call cannot tell a batch from the end of the data.
 
 use std::sync::OnceLock;
 

@@ -1,7 +1,7 @@
-//! The constructor of `c10::Error`, which every exception of torch passes.
+//! Hooks the constructor of `c10::Error`, through which torch's exceptions pass.
 //!
 //! Some ways to run out of GPU memory reach no other hook: no room for a context, a failure inside
-//! cuBLAS or NCCL, and `throw_on_cudamalloc_oom`. Only the exception's message tells of them.
+//! cuBLAS or NCCL, and `throw_on_cudamalloc_oom`. Only the exception's message reveals them.
 
 use crate::abi::torch::names::{mangled, real};
 use crate::abi::torch::types::{CxxString, SourceLocation};

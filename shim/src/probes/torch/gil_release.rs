@@ -16,7 +16,7 @@ const NAME: &CStr = c"PyEval_SaveThread";
 
 type SaveThread = unsafe extern "C" fn() -> usize;
 
-/// What torch called to give up the GIL before we stood in front of it.
+/// The function that torch called to give up the GIL before we redirected that call.
 static REAL: OnceLock<SaveThread> = OnceLock::new();
 
 pub fn install(_: Gil<'_>) {

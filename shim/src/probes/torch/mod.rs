@@ -1,7 +1,7 @@
 //! The hooks on torch: its allocators, operators, modules and data loaders.
 //!
-//! `operators` records what an operator does, and `record_function` is the one source that tells it
-//! when operators begin and end.
+//! `operators` records what an operator does, and `record_function` is the one source that notifies
+//! it when operators begin and end.
 
 mod allocators;
 mod data_loader;
@@ -26,7 +26,8 @@ pub fn is_installed_in_python() -> bool {
     Classes::are_known() && data_loader::is_installed()
 }
 
-/// Call it whenever one of torch's Python files has been run. It hooks what has come to exist.
+/// Call it whenever one of torch's Python files has been run. It hooks the classes that exist by
+/// then.
 #[cold]
 pub fn install_in_python(gil: Gil<'_>) -> Option<()> {
     if !Classes::are_known()

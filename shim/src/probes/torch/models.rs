@@ -3,8 +3,9 @@
 //! A *part* is the context that stands for one module, by its path in its model. A *pass* is a call
 //! of a module from outside any other.
 //!
-//! A count is taken when a module is first called from outside any other, and again now and
-//! then, since a model may be moved, grown or filled in lazily.
+//! A *count* walks a model's modules and tensors. It is taken when a module is first called from
+//! outside any other, and again now and then, since a model may be moved, grown or filled in
+//! lazily.
 
 use std::hash::BuildHasher;
 use std::time::{Duration, Instant};
@@ -28,20 +29,22 @@ const MAX_DEPTH: usize = 64;
 const MAX_ENTRIES: usize = 1 << 18;
 const PERIOD: Duration = Duration::from_secs(2);
 
-/// All counts may take this long, and a hundredth of the time since the first.
+/// All counts together may take this long, plus a hundredth of the time since the first.
 const ALLOWANCE: Duration = Duration::from_millis(200);
 
 #[derive(Default)]
 pub struct Models {
-    /// Calls of a module from outside any other.
+    /// How many passes have begun.
     pub passes: u64,
     rounds: u64,
-    /// By address. An entry outlives its module, and its weak reference says when it has.
+    /// The known modules, by address. An entry outlives its module, and its weak reference says
+    /// when it has.
     known: Map<usize, Known>,
     parts: Map<ContextId, Recorded>,
     began: Option<Instant>,
     spent: Duration,
-    /// The count in progress: its tensors in order, and by object, where each was last.
+    /// The tensors of the count in progress, in order. `places` has each object's latest index in
+    /// it.
     weights: Vec<Counted>,
     places: Map<usize, usize>,
 }
@@ -53,15 +56,16 @@ struct Known {
     root: usize,
 }
 
-/// What has been recorded of a part, which may be one module after another.
+/// What has been recorded of a part, which may stand for different modules over time.
 #[derive(Default)]
 pub struct Recorded {
     pub first_pass: Option<u64>,
-    /// A hash.
+    /// A hash of the input and output shapes that were recorded last.
     pub shapes: Option<u64>,
     size: Option<Size>,
     rounds: u64,
-    /// Of a whole model: its module's address, its passes, its last count and a hash of its tensors.
+    /// These three are kept only for a whole model: its module's address, how many passes it has
+    /// had, and the time of its last count with a hash of its tensors.
     owner: usize,
     passes: u64,
     counted: Option<(Instant, u64)>,
@@ -73,14 +77,15 @@ struct Counted {
     shape: Option<Shape>,
     module: ContextId,
     is_parameter: bool,
-    /// Where the same tensor came up before.
+    /// The index in `weights` at which the same tensor came up before.
     earlier: Option<usize>,
 }
 
-/// The work of one count.
+/// The state of one count.
 struct Walk<'py> {
     gil: Gil<'py>,
-    /// Another thread may be giving a parameter a new storage, which needs no GIL.
+    /// Tensors are read through a copier, because another thread may be giving a parameter a new
+    /// storage, which needs no GIL.
     memory: Copier,
     root: usize,
     /// A model that is new takes its modules over from any other.
@@ -98,13 +103,13 @@ fn children<'py>(
     entries.filter(move |(_, child)| Classes::is_module(gil, *child))
 }
 
-/// `torch.compile` wraps a model in a module that the user never wrote.
+/// Returns the user's own module, if `module` is the wrapper that `torch.compile` puts around it.
 fn unwrapped<'py>(gil: Gil<'py>, module: Object<'py>) -> Object<'py> {
     let inner = gil.attribute(module, c"_modules").and_then(|all| gil.item(all, c"_orig_mod"));
     inner.filter(|inner| Classes::is_module(gil, *inner)).unwrap_or(module)
 }
 
-/// How far below `outer` the module lies.
+/// Returns how many levels below `outer` the module lies, if it is within `outer`.
 fn depth_in(
     gil: Gil<'_>,
     outer: Object<'_>,
@@ -119,7 +124,7 @@ fn depth_in(
     children(gil, outer).find_map(|(_, child)| depth_in(gil, child, module, visits, depth + 1))
 }
 
-/// The whole model that `module` is part of. It need never be called itself: Lightning and
+/// The whole model that `module` is part of. The model itself may never be called: Lightning and
 /// `generate` call its methods. But then one of the callers has it in a variable.
 fn root_of<'py>(gil: Gil<'py>, module: Object<'py>) -> Object<'py> {
     let locals = gil.own_frames().flat_map(|frame| gil.variables(frame));
@@ -148,7 +153,8 @@ impl Models {
         Some(self.parts.entry(part).or_default())
     }
 
-    /// Call it when a pass has returned. Of the models that a round goes through, one ends it.
+    /// Returns whether the pass that has just returned ends a round. A *round* may go through
+    /// several models, such as a generator and a discriminator, and only one of them ends it.
     pub fn ends_a_round(&mut self, part: ContextId) -> Option<bool> {
         let rounds = self.rounds;
         let recorded = self
@@ -172,7 +178,7 @@ impl Models {
         } else if !operators::state().is_empty()
             && gil.without_gc(|| gil.attribute(module, c"_graph").is_some())
         {
-            // A graph that the compiler has made is no model.
+            // A graph that the compiler has made is not a model.
             return None;
         }
         (self.spent < ALLOWANCE + (now - *self.began.get_or_insert(now)) / 100).then_some(())?;
@@ -186,7 +192,8 @@ impl Models {
         Some(())
     }
 
-    /// Gives a model the first name of its class that no live model has.
+    /// Registers and counts a new model. It gets the lowest number that no live model of its class
+    /// has.
     fn adopt(&mut self, gil: Gil<'_>, root: Object<'_>) -> Option<()> {
         if self.known.len() == self.known.capacity() {
             let dead =
@@ -234,7 +241,8 @@ impl Models {
             self.weights.iter().fold(0, |hash, counted| hasher.hash_one((hash, counted.data)));
         let recorded = self.recorded(part)?;
         let before = recorded.counted.replace((Instant::now(), hash));
-        // New tensors can have the old addresses, so the early counts record everything in any case.
+        // New tensors can have the old addresses, so the early counts record everything in any
+        // case.
         if before.is_none_or(|(_, before)| before != hash) || recorded.passes.is_power_of_two() {
             for counted in self.weights.iter().filter(|counted| counted.earlier.is_none()) {
                 let Counted { data, shape, module, is_parameter, .. } = *counted;
@@ -246,7 +254,8 @@ impl Models {
         Some(())
     }
 
-    /// A module that has come up under another name has no `part`, and only adds its tensors.
+    /// Counts a module and its children. A module that has come up under another name has no
+    /// `part`, and only adds its tensors.
     fn visit<'py>(
         &mut self,
         walk: &mut Walk<'py>,
@@ -327,7 +336,8 @@ impl Models {
         push(&mut self.weights, Counted { data, shape, module, is_parameter, earlier }, usize::MAX)
     }
 
-    /// Of the tensors from `first` on. `None` if one of them cannot be read.
+    /// Returns the total size of the tensors from index `first` on, or `None` if one cannot be
+    /// read.
     fn size_from(&self, first: usize) -> Option<Size> {
         let mut size = Size::default();
         let own = self

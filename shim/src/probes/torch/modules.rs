@@ -1,4 +1,4 @@
-//! Follows the calls of modules, by standing in front of `nn.Module.__call__`.
+//! Follows the calls of modules, by wrapping `nn.Module.__call__`.
 //!
 //! A forward hook would do as much, but the job would see it, and it changes what torch compiles.
 
@@ -44,9 +44,9 @@ struct Entered {
     process: &'static Process,
     part: ContextId,
     outer: ContextId,
-    /// It is called by no other module, nor by the backward pass.
+    /// This is a pass: neither another module nor the backward pass has made the call.
     is_pass: bool,
-    /// In the module's first pass: the shape of its input.
+    /// The shape of the module's input. The outer option is set only in the module's first pass.
     input: Option<Option<Shape>>,
 }
 
@@ -78,7 +78,7 @@ unsafe extern "C-unwind" fn call<'py>(
     }
 }
 
-/// The GIL is held, so there is never a wait.
+/// Locks the table of models. The caller has the GIL, so it never waits.
 fn models(process: &'static Process) -> MutexGuard<'static, Models> {
     MODELS.get(&process.recording).lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -93,7 +93,7 @@ fn enter(gil: Gil<'_>, arguments: &[Object<'_>]) -> Option<Entered> {
         models.passes += 1;
         models.count_if_due(gil, *module);
     }
-    // One that is no part of any model counts as its caller.
+    // A module that is not part of any model counts as its caller.
     let part = models.part_of(gil, *module).filter(|part| *part != outer)?;
     let pass = models.passes;
     let is_first_pass = *models.recorded(part)?.first_pass.get_or_insert(pass) == pass;

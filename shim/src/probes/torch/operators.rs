@@ -1,7 +1,7 @@
 //! Records the operators that Python calls, and the nodes of the backward pass.
 //!
 //! This file does not know how operators are noticed. A source calls [`enter`], [`exit`] and
-//! [`node_begins`], and today the only source is `record_function`.
+//! [`node_begins`], and the only source is `record_function`.
 
 use std::cell::Cell;
 
@@ -46,14 +46,15 @@ pub fn enter(call: &impl OperatorCall) {
         if call.is_on_our_stack() {
             open(call, top, watch);
         } else if is_outermost_region(call) {
-            // Python may go on within a region without being called anew, so it is not watched.
+            // Python can run within a region without a new call, so the region gets no watch.
             open(call, top, Watch::default());
         }
     });
 }
 
-/// Compiled code may call no operator at all, so it counts as one itself. Its scope lies on the
-/// heap, but ends with its frame. Each graph break opens another inside it, and those do not count.
+/// Whether the call is a compiled region outside any operator. Compiled code may call no operator
+/// at all, so the region counts as one itself. Its scope lies on the heap, but ends with its frame.
+/// Each graph break opens another inside it, and those do not count.
 #[cold]
 fn is_outermost_region(call: &impl OperatorCall) -> bool {
     operators::state().is_empty() && call.name().starts_with(COMPILED_SCOPE)
@@ -69,7 +70,8 @@ fn open(call: &impl OperatorCall, top: Option<Frame<'_>>, watch: Watch) {
     }
     let (caller, is_engine) = (top.map_or(0, Frame::address), name.starts_with(ENGINE_SCOPE));
     let start = Start { id: call.id(), caller, watch, first_node: call.next_node(), is_engine };
-    // SAFETY: the promise of `OperatorCall`.
+    // SAFETY: the call is on our stack or is a compiled region, so `OperatorCall` promises that its
+    // name lasts until `exit`.
     let Some(open) = (unsafe { operators.open(start, name) }) else { return };
     if let Some(node) = name.strip_prefix(NODE_SCOPE) {
         // A node that stores a gradient has no number, and runs right after the one that computed
@@ -80,7 +82,8 @@ fn open(call: &impl OperatorCall, top: Option<Frame<'_>>, watch: Watch) {
     } else if !is_engine && !name.starts_with(PROFILER_SCOPE) {
         record::with_locator(None, |locator| {
             let context = locator.of_operator(top, name);
-            // A loop of one operator never shows a frame going back.
+            // In a loop with only one operator, no frame is seen to jump back, so a repeat is the
+            // sign.
             if latest_context().replace(context.0) == context.0 {
                 steps::went_back(&mut locator.writer, context);
             }
@@ -95,7 +98,8 @@ fn record_call(locator: &mut Locator<'_>, open: &Open, context: ContextId) -> bo
     open.is_recorded.get() || context == ContextId::ROOT
 }
 
-/// The call need not be the innermost, since a scope can be ended early by hand.
+/// Closes the call with this id. It need not be the innermost, since a scope can be ended early by
+/// hand.
 #[inline(always)]
 pub fn exit(id: usize) {
     if let Some(depth) = operators::state().depth_of(id) {
@@ -123,8 +127,8 @@ fn tie_new_nodes(open: &Open, context: ContextId) -> Option<()> {
     backward::tie(&Process::current()?.recording, counters.thread_number(), nodes, maker)
 }
 
-/// Call it as a node begins, within the scope that the engine has opened for it. One of `numbers`
-/// may be the number of the thread that made the node, with the node's own.
+/// Records a node of the backward pass. Call it as the node begins, within the scope that the
+/// engine has opened for it. `numbers` are the candidates for its thread's number and its own.
 pub fn node_begins(name: &[u8], mut numbers: impl Iterator<Item = (u64, u64)>) {
     if let Some(open) = operators::state().awaiting_node() {
         let recording = Process::current().map(|process| &process.recording);

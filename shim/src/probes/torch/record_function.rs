@@ -15,12 +15,14 @@ use crate::contexts::backward;
 use crate::record;
 use crate::run::Process;
 
-/// Two numbered operators are enough to find a node's number, so after this many nodes it is hopeless.
+/// Two numbered operators are enough to find the offset of a node's number, so we give up if it is
+/// still unknown after this many nodes.
 const NODES_BEFORE_GIVING_UP: u32 = 64;
 
 static HAS_TRIED: AtomicBool = AtomicBool::new(false);
 
-/// Call it whenever torch shows itself. An operator that is running at the first call goes unnamed.
+/// Registers the callbacks, once. Call it from any hook that shows that torch is loaded. An
+/// operator that is running at the first call goes unnamed.
 #[inline]
 pub fn install() {
     if !HAS_TRIED.load(Relaxed) {
@@ -76,7 +78,7 @@ pub unsafe extern "C" fn operator_start(
     scope: Scope<'_>,
 ) -> IndirectResult<usize> {
     operators::enter(&scope);
-    // SAFETY: it is this callback's first argument.
+    // SAFETY: `result` is this callback's first argument.
     unsafe { scope::no_data(result) }
 }
 
@@ -97,7 +99,7 @@ pub unsafe extern "C" fn node_start(
         }
     }
     operators::node_begins(scope.name(), scope.node_numbers());
-    // SAFETY: it is this callback's first argument.
+    // SAFETY: `result` is this callback's first argument.
     unsafe { scope::no_data(result) }
 }
 
@@ -106,7 +108,7 @@ unsafe extern "C" fn mark_start(
     scope: Scope<'_>,
 ) -> IndirectResult<usize> {
     marks::enter(scope.name());
-    // SAFETY: it is this callback's first argument.
+    // SAFETY: `result` is this callback's first argument.
     unsafe { scope::no_data(result) }
 }
 

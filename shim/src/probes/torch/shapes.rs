@@ -1,6 +1,6 @@
-//! The functions of libtorch that know a tensor's shape before its memory is taken.
+//! Hooks the functions of libtorch that know a tensor's shape before its memory is allocated.
 //!
-//! Each leaves the shape with the thread, where the hook on the allocator finds it.
+//! Each hook stores the shape in a thread-local, where the hook on the allocator finds it.
 
 use std::cell::Cell;
 
@@ -43,7 +43,7 @@ fn announce(shape: Option<Shape>) {
     next().taken_for.set(0);
 }
 
-/// Takes the shape away again, also if the call throws or needs no memory.
+/// A guard that clears the announced shape, even if the call throws or allocates nothing.
 struct Announced;
 
 impl Announced {

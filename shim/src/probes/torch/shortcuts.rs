@@ -1,12 +1,14 @@
 //! Spares torch most of the work that our callbacks would cause it. No hook here records anything.
 //!
-//! Two in three operators are called by other operators. We would pass over those, but only after
-//! torch had built a scope for each. So where the callback is ours alone, torch is told of none.
+//! Two in three operators are called by other operators. We would ignore those, but only after
+//! torch had built a scope for each. So where ours is the only callback, the hook answers that
+//! there is none.
 //!
 //! Around each backward node, torch sets the thread's own callbacks and sorts all callbacks anew.
-//! Nearly always it sets none in place of none.
+//! Nearly always it replaces an empty list with an empty list, and the hook skips that call.
 //!
-//! To name a node's scope, torch demangles its class, which for half of all nodes is the same one.
+//! To name a node's scope, torch demangles its class, which for half of all nodes is
+//! `AccumulateGrad`. The hook has that answer ready.
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_char};
@@ -46,7 +48,8 @@ pub unsafe extern "C-unwind" fn step_callbacks(answer: Answer, kind: ScopeKind) 
 /// These are the arguments of [`step_callbacks`].
 #[inline(never)]
 unsafe extern "C-unwind" fn ask_torch(answer: Answer, kind: ScopeKind) -> Answer {
-    // SAFETY: the answer is read after torch has written it, and dropped only if it is ours alone.
+    // SAFETY: the answer is read after torch has written it, and dropped only if ours is its only
+    // callback.
     unsafe {
         callbacks::ask(answer, kind);
         if kind == ScopeKind::OPERATOR {
@@ -85,8 +88,8 @@ pub unsafe extern "C-unwind" fn demangle(
         *const c_char,
     ) -> IndirectResult<CxxString>;
     let [mangled, plain] = ACCUMULATE_GRAD;
-    // SAFETY: the mangled name fixes the signature, and the caller gives a C string and room for the
-    // result.
+    // SAFETY: the mangled name fixes the signature, and the caller gives a C string and room for
+    // the result.
     unsafe {
         let text = if name.is_null() { c"" } else { CStr::from_ptr(name) };
         if let Some(real) = real!(demangle).filter(|_| text != mangled) {
