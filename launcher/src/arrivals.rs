@@ -55,6 +55,7 @@ impl Arrivals {
             } else {
                 // The kernel merges such signals while they are pending, and may have done so in
                 // only one of the two processes.
+                self.drop_cancelled(own, witnessed);
                 self.0.retain(|arrival| arrival.signal.number != signal.number);
             }
             deliveries.push(Delivery::ToAll(signal));
@@ -62,6 +63,20 @@ impl Arrivals {
         let overdue = self.0.extract_if(.., |arrival| arrival.due <= now);
         deliveries.extend(overdue.map(|arrival| Delivery::ToOne(arrival.signal)));
         deliveries
+    }
+
+    /// A stop signal discards a pending SIGCONT, and the other way round. So an earlier signal of
+    /// the opposite kind may have lost its twin to this pair, and must not be passed on after it.
+    fn drop_cancelled(&mut self, own: usize, witnessed: usize) {
+        let is_stop = |number| matches!(number, libc::SIGTSTP | libc::SIGTTIN | libc::SIGTTOU);
+        let (later, mut index) = (self.0[own].signal.number, 0);
+        self.0.retain(|Arrival { receiver, signal, .. }| {
+            let is_earlier = index < if *receiver == Receiver::Launcher { own } else { witnessed };
+            let is_opposite = is_stop(later) && signal.number == libc::SIGCONT
+                || later == libc::SIGCONT && is_stop(signal.number);
+            index += 1;
+            !(is_earlier && is_opposite)
+        });
     }
 
     fn find_twins(&self) -> Option<(usize, usize)> {
@@ -99,6 +114,21 @@ mod tests {
             settled(&[(Launcher, user), (Witness, term), (Launcher, term), (Launcher, term)]),
             [vec![Delivery::ToAll(signal(term))], vec![Delivery::ToOne(signal(user))]]
         );
+    }
+
+    #[test]
+    fn a_signal_whose_twin_the_kernel_has_discarded_is_not_passed_on() {
+        for [first, second] in [[libc::SIGCONT, libc::SIGTSTP], [libc::SIGTSTP, libc::SIGCONT]] {
+            let to_all = || vec![Delivery::ToAll(signal(second))];
+            assert_eq!(
+                settled(&[(Launcher, first), (Witness, second), (Launcher, second)]),
+                [to_all(), vec![]]
+            );
+            assert_eq!(
+                settled(&[(Launcher, second), (Launcher, first), (Witness, second)]),
+                [to_all(), vec![Delivery::ToOne(signal(first))]]
+            );
+        }
     }
 
     #[test]

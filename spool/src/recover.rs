@@ -166,7 +166,12 @@ fn tail(path: &Path, spool: &Spool, progress: &dyn Fn(u64)) -> Result<Tail, Open
             Some(&Extent { bytes, .. }) => break (committed, file, bytes),
             None if control.recorder_is_alive()
                 && committed.trace.iter().all(|extent| extent.generation < generation) => {}
-            None => return Err(io::Error::other("the trace is not the journal's").into()),
+            None => {
+                return Err(io::Error::other(
+                    "the trace is not the one that the journal describes",
+                )
+                .into());
+            }
         }
     };
     (&file).rewind()?;

@@ -25,7 +25,8 @@ pub enum TorchCheck {
 pub enum BlindSpot {
     /// Python's layout is unknown or failed its check, so there are no Python stacks.
     UnknownPython,
-    /// torch lacks the operator callback that the shim knows, so there are no operators or steps.
+    /// torch lacks the operator callback that the shim knows, so there are no operators, and no
+    /// steps of an optimizer.
     UnknownTorch,
     /// Another allocator comes before the shim, so the heap is not recorded.
     ForeignMalloc,

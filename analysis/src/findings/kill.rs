@@ -88,7 +88,7 @@ impl Kill {
             )
         });
         let all: Vec<_> = line.as_deref().into_iter().chain(self.other_growth.clone()).collect();
-        if all.is_empty() { "no line, by 1 MiB or more".into() } else { all.join("; and ") }
+        if all.is_empty() { "no line grew by 1 MiB or more".into() } else { all.join("; and ") }
     }
 }
 
@@ -153,14 +153,14 @@ impl Kind for Kill {
 
 fn sentence(kill: &kill::Kill) -> String {
     let signal = kill.signal.map_or("a signal".into(), words::signal);
-    let not_known = "Whether for want of memory is not known";
+    let not_known = "It is not known whether memory was the reason";
     let how = match kill.evidence {
         Evidence::OtherSignal => format!("by {signal}"),
         Evidence::CgroupCount => {
-            "by the kernel, for want of memory: the cgroup's count of such kills rose".into()
+            "by the kernel, for lack of memory: the cgroup's count of such kills rose".into()
         }
         Evidence::MachineCount => {
-            "most likely by the kernel, for want of memory: the machine's count of such kills rose"
+            "most likely by the kernel, for lack of memory: the machine's count of such kills rose"
                 .into()
         }
         Evidence::CountsDisagree => format!(
@@ -172,7 +172,7 @@ fn sentence(kill: &kill::Kill) -> String {
              full, so a scheduler or a daemon may have killed it for that"
         ),
         Evidence::CountsStill => format!(
-            "by {signal}, and not by the kernel for want of memory: its count of such kills did not rise"
+            "by {signal}, and not by the kernel for lack of memory: its count of such kills did not rise"
         ),
         Evidence::NoCount => format!(
             "by {signal}. {not_known}: the kernel's count could not be read afterwards{}",

@@ -221,7 +221,7 @@ fn advice(leak: &growth::Leak) -> &'static str {
         (Some(HolderKind::Plain(_)), _) if keeps_tensors => {
             "Keep fewer of them, or keep numbers (.item()) in place of tensors."
         }
-        (Some(HolderKind::Plain(_)), _) => "Give it a bound, or empty it now and then.",
+        (Some(HolderKind::Plain(_)), _) => "Limit its size, or empty it regularly.",
         (None, PoolKind::Heap) if leak.place.operator.is_some() && !keeps_tensors => {
             "An operator's own library keeps this. If it is a cache by shape, pad the inputs to a few \
              shapes; for oneDNN's two, set ONEDNN_PRIMITIVE_CACHE_CAPACITY=16 and LRU_CACHE_CAPACITY=16."

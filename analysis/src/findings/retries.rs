@@ -54,7 +54,7 @@ impl Kind for Retries {
     }
 
     fn headline(&self) -> String {
-        "The GPU refused requests that the job then did without, or made again".into()
+        "The GPU refused some requests, but the job retried them or went on without them".into()
     }
 
     fn describe(&self, view: &View<'_>) -> Document {

@@ -101,7 +101,7 @@ fn judge(sites: &Sites<'_>, pool: Pool, freed: Freed) -> Option<Cycle> {
         pid: program.identity.pid,
         pool,
         place: sites.place(*contexts.first()?),
-        holder: holder::of(program, pool, &contexts).filter(|holder| holder.kind == Kind::Cycle),
+        holder: holder::of(program, pool, &contexts, 0).filter(|holder| holder.kind == Kind::Cycle),
         collections: freed.collections.len(),
         most,
         bytes_per_step: steps.map(|steps| bytes / steps),

@@ -54,8 +54,20 @@ struct Hop {
 }
 
 /// The holder, according to the latest scan that found enough of what `contexts` held in `pool`.
-pub fn of(program: &Program, pool: Pool, contexts: &[ContextId]) -> Option<Holder> {
-    program.holder_scans.iter().rev().find_map(|scan| in_scan(program, scan, pool, contexts))
+///
+/// The scan need not find the `steady_bytes` that were there before the growth began, such as a
+/// buffer that a BLAS library takes at its first call.
+pub fn of(
+    program: &Program,
+    pool: Pool,
+    contexts: &[ContextId],
+    steady_bytes: u64,
+) -> Option<Holder> {
+    program
+        .holder_scans
+        .iter()
+        .rev()
+        .find_map(|scan| in_scan(program, scan, pool, contexts, steady_bytes))
 }
 
 fn in_scan(
@@ -63,6 +75,7 @@ fn in_scan(
     scan: &HolderScan,
     pool: Pool,
     contexts: &[ContextId],
+    steady_bytes: u64,
 ) -> Option<Holder> {
     let rows: Vec<&Found> = scan
         .rows
@@ -89,7 +102,8 @@ fn in_scan(
     let share = if pool.kind.holds_tensors() { 2 } else { 10 };
     // The newest block of a leak is often still in a variable that has nothing to do with the leak.
     let is_several = found.blocks > 2 || found.bytes > live.bytes / 10 * 9;
-    (found.bytes >= live.bytes / share && is_several).then_some(())?;
+    let grown_bytes = live.bytes.checked_sub(steady_bytes).unwrap_or(live.bytes);
+    (found.bytes >= grown_bytes / share && is_several).then_some(())?;
     let is_view = pool.kind.holds_tensors()
         && used_bytes < found.bytes / 4
         && found.bytes / found.blocks.max(1) > 1024;

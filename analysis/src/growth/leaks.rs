@@ -279,8 +279,10 @@ fn judge(sites: &Sites<'_>, parts: &[&Series], axis: &Axis, ended_well: bool) ->
     };
     by_promise.retain(|series| series.pool == held[0].0.pool || has_grown(series));
     by_promise.sort_by_key(|series| !series.pool.kind.holds_tensors());
-    let holder =
-        by_promise.iter().find_map(|series| holder::of(sites.program, series.pool, &grown(series)));
+    let start_point = axis.samples[growth.start].points.end - 1;
+    let holder = by_promise.iter().find_map(|series| {
+        holder::of(sites.program, series.pool, &grown(series), series.live_after(start_point).bytes)
+    });
     let counted = |(series, amount): &(&Series, Amount)| match is_sampled(series.pool) {
         true => Amount { blocks: 0, ..*amount },
         false => *amount,

@@ -100,7 +100,7 @@ pub fn find(sites: &Sites<'_>, parts: &[&Series], axis: &Axis) -> Option<Recurri
         pid: sites.program.identity.pid,
         pool: largest.pool,
         place: sites.place(context),
-        holder: holder::of(sites.program, largest.pool, &grown),
+        holder: holder::of(sites.program, largest.pool, &grown, 0),
         times: teeth.len(),
         bytes: bytes[tallest.top] - bytes[tallest.bottom],
         counts_steps: axis.counts_steps,

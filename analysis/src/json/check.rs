@@ -8,6 +8,7 @@ use crate::Summary;
 use crate::findings::{Finding, Leak};
 use crate::views::gate::{self, Check, Outcome};
 
+/// The outcome of each check, and the findings behind those that failed.
 #[derive(Serialize, JsonSchema)]
 pub struct Checks<'a> {
     #[serde(flatten)]

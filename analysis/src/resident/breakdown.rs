@@ -73,7 +73,11 @@ fn at(program: &Program, sample: &Sample) -> RssBreakdown {
     let overhead = sample.overhead.unwrap_or_default();
     let ring_bytes = overhead.ring_bytes.min(file_bytes.unwrap_or(u64::MAX));
     let file_bytes = file_bytes.map(|bytes| bytes - ring_bytes);
-    let memshim_bytes = overhead.table_bytes.saturating_add(ring_bytes);
+    // A table that the shim has just mapped is not resident until it has been filled.
+    let others = [file_bytes.unwrap_or(0), ring_bytes, heap_bytes, python_bytes];
+    let room = others.into_iter().fold(sample.rss_bytes, u64::saturating_sub);
+    let table_bytes = if room > 0 { overhead.table_bytes.min(room) } else { overhead.table_bytes };
+    let memshim_bytes = table_bytes.saturating_add(ring_bytes);
     let in_use = [file_bytes.unwrap_or(0), memshim_bytes, heap_bytes, python_bytes];
     let in_use = in_use.into_iter().fold(0, u64::saturating_add);
     // glibc also counts free memory whose pages it has given back, or that was never touched.

@@ -18,6 +18,8 @@ pub struct SiteDetail<'a> {
 pub struct Share {
     pub pid: u32,
     pub pool: Pool,
+    pub estimated: bool,
+    pub is_sampled: bool,
     pub at_peak: Amount,
     pub live: Amount,
 }
@@ -34,7 +36,14 @@ pub fn of(summary: &Summary, number: usize) -> Option<SiteDetail<'_>> {
                 .map(|contents| contents.rows.iter().find(|row| is_here(&row.place)));
             if found.iter().any(Option::is_some) {
                 let [at_peak, live] = found.map(|row| row.map_or(Amount::ZERO, |row| row.amount));
-                shares.push(Share { pid: process.pid, pool: pool.pool, at_peak, live });
+                shares.push(Share {
+                    pid: process.pid,
+                    pool: pool.pool,
+                    estimated: pool.estimated,
+                    is_sampled: pool.is_sampled,
+                    at_peak,
+                    live,
+                });
                 rows.extend(found.into_iter().flatten());
             }
         }

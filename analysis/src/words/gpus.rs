@@ -39,7 +39,7 @@ pub const PARTS: [Part; 8] = [
         "other libraries",
         false,
         |split| Some(split.other_libraries),
-        "allocated past torch's allocator",
+        "allocated outside torch's allocator",
     ),
     part("context", true, |split| split.context, "CUDA's own, and libraries that were not seen"),
     part("other processes", true, |split| split.other_processes, ""),

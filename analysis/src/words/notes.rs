@@ -150,7 +150,7 @@ pub fn caveat(caveat: &Caveat) -> String {
             format!("{} could not make a ring, and ran untraced.", counted(processes, "process"))
         }
         Caveat::SkippedRecords(records) => {
-            format!("{} of a newer memshim skipped. Upgrade memanalyze to see all.", counted(records, "record"))
+            format!("Skipped {} that a newer memshim wrote. Upgrade memanalyze to read everything.", counted(records, "record"))
         }
     }
 }

@@ -38,7 +38,7 @@ pub fn report(path: &Path, folder: &Path, only: &Only) -> anyhow::Result<()> {
             .map(|text| String::from_utf8_lossy(&text).contains(MARK));
         if existing.is_ok_and(|is_ours| !is_ours) {
             bail!(
-                "{:?} is no report of memshim's, and is left as it is\nhelp: give -o another folder",
+                "{:?} is not a memshim report, so it is left as it is\nhelp: give -o another folder",
                 folder.join(name)
             );
         }

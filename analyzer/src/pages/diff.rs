@@ -85,7 +85,7 @@ fn sites(diff: &Diff<'_>, rows: usize) -> Section {
     ];
     let others = diff.sites.len().saturating_sub(rows) as u64;
     let more = format!("and {} (--top shows more)", counted(others, "smaller change"));
-    Section::new("SITES", "by how much they have changed, imports apart")
+    Section::new("SITES", "by how much they have changed, without imports")
         .table(Table::new(columns, diff.sites.iter().take(rows).map(site)))
         .remark_if((others > 0).then_some(more))
 }

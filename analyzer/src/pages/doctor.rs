@@ -105,7 +105,7 @@ fn recorded(checkup: &Checkup) -> Section {
             python.map(|python| has_gpu && python.saw_tensors && python.torch_cuda.is_some()),
             gpu_reason(torch_reason("this torch is built without CUDA")),
         ),
-        ("cudaMalloc and kin, pinned memory", Some(has_gpu), gpu_reason("")),
+        ("CUDA allocations, pinned memory", Some(has_gpu), gpu_reason("")),
         (
             "NCCL, cuBLAS, CuPy, JAX and the like",
             Some(has_gpu && checkup.records_driver_calls),

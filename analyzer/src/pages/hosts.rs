@@ -39,6 +39,8 @@ pub fn section(job: &Job) -> Option<Section> {
     let section = Section::new("TRACES", "")
         .table(Table::new(columns, rows))
         .remark_if(any_has_notes.then(|| star.into()))
-        .remark(format!("What follows is of {shown}. Give another alone to see it in full."));
+        .remark(format!(
+            "The rest is about {shown}. To see another trace in full, pass only that one."
+        ));
     Some(section)
 }

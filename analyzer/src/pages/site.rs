@@ -15,10 +15,10 @@ pub fn page(detail: &SiteDetail<'_>, view: &View<'_>) -> Document {
         [
             Cell::id(share.pid),
             share.pool.to_string().into(),
-            Cell::bytes(share.at_peak.bytes, false),
-            Cell::count(share.at_peak.blocks),
-            Cell::bytes(share.live.bytes, false),
-            Cell::count(share.live.blocks),
+            Cell::bytes(share.at_peak.bytes, share.estimated),
+            words::blocks(share.is_sampled, share.at_peak.blocks).map(Cell::count).into(),
+            Cell::bytes(share.live.bytes, share.estimated),
+            words::blocks(share.is_sampled, share.live.blocks).map(Cell::count).into(),
         ]
     });
     let columns = [

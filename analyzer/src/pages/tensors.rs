@@ -213,8 +213,7 @@ impl TensorPages<'_> {
     }
 
     pub fn steps(&self, pools: &[Vec<Step>], rows: usize) -> Document {
-        let nothing =
-            "No steps: the job had no optimizer, DataLoader, model or loop that went round.";
+        let nothing = "No steps: the job had no optimizer, DataLoader, model or repeating loop.";
         self.page(pools.iter().filter_map(|all| self.steps_of_pool(all, rows)), nothing)
     }
 

@@ -45,7 +45,7 @@ pub fn record(code: c_int, exit: Exit) {
         Exit::Immediate => last_in_line.immediate,
     };
     if !may_finish || !(is_root || identity.is_fork) {
-        return tell_recorder(process, code, false);
+        return write_exit(process, code, false);
     }
     if exit == Exit::AfterHandlers {
         unsafe extern "C" {
@@ -57,9 +57,9 @@ pub fn record(code: c_int, exit: Exit) {
     }
     threads::block_all_signals();
     wait_if_another_thread_exits(identity.pid);
-    let is_alone = threads::stop_others();
-    tell_recorder(process, code, is_alone && identity.is_fork);
-    if is_alone && is_root {
+    let others_have_stopped = threads::stop_others();
+    write_exit(process, code, others_have_stopped && identity.is_fork);
+    if others_have_stopped && is_root {
         wait_for_recorder(process);
     }
     threads::exit_now(code);
@@ -75,7 +75,7 @@ fn wait_if_another_thread_exits(pid: u32) {
 
 /// Stops recording, and publishes the exit to the recorder. With `takes_sample`, it also samples
 /// the process's resident memory: a fork child may have copied the most pages just before it ends.
-fn tell_recorder(process: &Process, code: c_int, takes_sample: bool) {
+fn write_exit(process: &Process, code: c_int, takes_sample: bool) {
     Process::stop();
     let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
     process.recording.file.set_exit(spool::Exit {

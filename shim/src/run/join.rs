@@ -1,6 +1,6 @@
 //! Begins the recording of a program, and again in each of its fork children.
 //!
-//! A program begins at its first allocation, not in our constructor: other libraries' constructors
+//! Recording begins at its first allocation, not in our constructor: other libraries' constructors
 //! run earlier, and no second thread can exist before the first allocation.
 
 use std::sync::OnceLock;
@@ -25,7 +25,8 @@ static INHERITED_BLIND_SPOTS: AtomicU32 = AtomicU32::new(0);
 static BEGUN: AtomicBool = AtomicBool::new(false);
 static RUN: OnceLock<Run> = OnceLock::new();
 
-/// Called for an event in a process that is not being recorded. Returns the process if it now is.
+/// Begins the recording if that is due, and returns the process if it is now recorded. Call it for
+/// an event in a process that is not being recorded.
 #[cold]
 #[inline(never)]
 pub fn begin(cause: Option<PoolKind>) -> Option<&'static Process> {
@@ -55,17 +56,19 @@ pub fn begin(cause: Option<PoolKind>) -> Option<&'static Process> {
     }
 }
 
-/// Whether this program has had its try at starting or joining a run.
+/// Whether this program has tried to start or join a run.
 pub fn has_begun() -> bool {
     BEGUN.load(Ordering::Relaxed)
 }
 
-/// Call it from the library's constructor. It returns whether the program is part of a run.
+/// Begins the recording if no allocation has done so, and registers the fork handlers. Call it from
+/// the library's constructor. It returns whether the program is part of a run.
 pub fn on_load() -> bool {
     extern "C" fn in_fork_child() {
         fork_gate::after_fork_in_child();
         Process::forget_parent();
-        // At once, so that the recorder knows of this process even if its parent exits first.
+        crate::contexts::forget_parents_ids();
+        // The child joins at once, so that the recorder knows of it even if its parent exits first.
         begin(None);
     }
 
@@ -73,6 +76,10 @@ pub fn on_load() -> bool {
     if Process::current().is_none() {
         begin(Some(PoolKind::Heap));
     }
+    // Filling a large table takes long enough for the recorder to sample the process meanwhile.
+    crate::sys::allocator::on_growth(|| {
+        Process::current().inspect(|process| process.recording.publish_table_bytes());
+    });
     start::export(RUN.get());
     let (before, in_parent) = (fork_gate::before_fork, fork_gate::after_fork_in_parent);
     // SAFETY: the handlers stay loaded for good.
@@ -80,7 +87,7 @@ pub fn on_load() -> bool {
     RUN.get().is_some()
 }
 
-/// Has every recording that begins from now on say that it cannot see `spot`.
+/// Adds `spot` to the blind spots of every recording that begins from now on.
 pub fn inherit_blind_spot(spot: BlindSpot) {
     INHERITED_BLIND_SPOTS.fetch_or(1 << spot as u32, Ordering::Relaxed);
 }

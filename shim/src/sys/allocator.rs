@@ -1,13 +1,13 @@
 //! The shim's own memory. Taking it from the job's heap would change the fragmentation that we
 //! measure.
 //!
-//! Large blocks are mappings of their own. Small ones come from a static arena and are never
-//! given back: a job needs a few at its start. The recorder soon uses the arena up and goes on
-//! with malloc. There is no lock, so a fork can come at any moment.
+//! Large blocks are mappings of their own. Small ones come from a static arena and are never given
+//! back: a job needs a few at its start. Once the arena is used up, as it soon is in the recorder,
+//! they come from the real malloc. There is no lock, so a fork can come at any moment.
 //!
 //! Rust aborts when an ordinary allocation fails, and that must not happen to a job at its limit of
-//! address space. So tables grow through [`push`] and [`reserve`], which may fail, and the few other
-//! allocations fall back on a reserve at the end of the arena.
+//! address space. So tables grow through [`push`] and [`reserve`], which may fail, and the few
+//! other allocations fall back on a reserve at the end of the arena.
 
 use std::alloc::{GlobalAlloc, Layout};
 use std::cell::UnsafeCell;
@@ -49,8 +49,16 @@ thread_state! {
 /// The bytes of the mappings that are in use.
 static MAPPED_BYTES: AtomicUsize = AtomicUsize::new(0);
 
-/// In the recorder: what to do, in place of an abort, when there is no memory at all.
+/// The recorder sets this function, which runs in place of an abort when memory runs out.
 static ON_EXHAUSTION: OnceLock<fn() -> !> = OnceLock::new();
+
+/// It is called after each new mapping, before that is filled.
+static ON_GROWTH: OnceLock<fn()> = OnceLock::new();
+
+/// `report` must not allocate.
+pub fn on_growth(report: fn()) {
+    _ = ON_GROWTH.set(report);
+}
 
 pub fn on_exhaustion(give_up: fn() -> !) {
     _ = ON_EXHAUSTION.set(give_up);
@@ -61,7 +69,7 @@ pub fn used_bytes() -> usize {
     ARENA_USED.load(Relaxed) + MAPPED_BYTES.load(Relaxed)
 }
 
-/// Zeroed memory from the arena, or null.
+/// Returns zeroed memory from the arena, or null if there is no room.
 pub fn from_arena(size: usize, align: usize) -> *mut u8 {
     from_arena_up_to(EVERYDAY_BYTES, size, align)
 }
@@ -75,7 +83,7 @@ fn from_arena_up_to(limit_bytes: usize, size: usize, align: usize) -> *mut u8 {
     }
 }
 
-/// If `block` lies in the arena, the bytes from there to the arena's end.
+/// Returns the number of bytes from `block` to the arena's end, if `block` lies in the arena.
 #[inline]
 pub fn arena_bytes_from(block: *const u8) -> Option<usize> {
     let offset = block.addr().wrapping_sub(ARENA.0.0.get().addr());
@@ -91,14 +99,14 @@ pub fn push<T>(all: &mut Vec<T>, one: T, max_length: usize) -> Option<()> {
     Some(())
 }
 
-/// Makes sure that one more entry fits, on the terms of [`push`].
+/// Makes sure that one more entry fits. It fails in the same cases as [`push`].
 pub fn reserve<K: Hash + Eq, V>(map: &mut Map<K, V>, max_length: usize) -> Option<()> {
     (map.len() < max_length).then_some(())?;
     let _may_fail = may_fail().raise();
     map.try_reserve(if map.capacity() == 0 { FIRST_CAPACITY } else { 1 }).ok()
 }
 
-/// A zeroed table, on the terms of [`push`].
+/// Allocates a zeroed table, or returns `None` if there is no memory.
 pub fn zeroed<T: bytemuck::Zeroable>() -> Option<Box<T>> {
     let _may_fail = may_fail().raise();
     bytemuck::try_zeroed_box().ok()
@@ -111,6 +119,7 @@ fn from_system(layout: Layout) -> *mut u8 {
         let mapped =
             unsafe { mm::mmap_anonymous(null_mut(), layout.size(), access, MapFlags::PRIVATE) };
         let mapped = mapped.inspect(|_| _ = MAPPED_BYTES.fetch_add(layout.size(), Relaxed));
+        ON_GROWTH.get().inspect(|report| report());
         return mapped.map_or(null_mut(), <*mut _>::cast);
     }
     let mut block = from_arena(layout.size(), layout.align()).cast::<std::ffi::c_void>();

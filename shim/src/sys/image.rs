@@ -26,9 +26,25 @@ use crate::arch::{IMPORT_RELOCATIONS, PAGE_BYTES};
 #[derive(Clone, Copy)]
 pub struct Image<'a> {
     /// What the loader added to the addresses in the file.
-    pub base: usize,
+    base: usize,
     pub path: &'a CStr,
-    pub headers: &'a [Elf64_Phdr],
+    headers: &'a [Elf64_Phdr],
+}
+
+impl<'a> Image<'a> {
+    /// # Safety
+    /// The library with these `headers` stays loaded at `base` for `'a`.
+    pub unsafe fn new(base: usize, path: &'a CStr, headers: &'a [Elf64_Phdr]) -> Self {
+        Self { base, path, headers }
+    }
+
+    pub fn base(self) -> usize {
+        self.base
+    }
+
+    pub fn headers(self) -> &'a [Elf64_Phdr] {
+        self.headers
+    }
 }
 
 /// Passes the libraries to `find` in the order of their loading, until it finds something. `find`

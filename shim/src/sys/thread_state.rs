@@ -18,6 +18,7 @@ macro_rules! thread_state {
         $(#[$attribute])*
         #[inline(always)]
         $visibility fn $name() -> &'static $type {
+            const _: fn() = <$type as $crate::sys::thread_state::NotSync<_>>::check;
             const _: fn() -> $type = bytemuck::Zeroable::zeroed;
             // SAFETY: the block has the size and the alignment of the type, and starts as zeros,
             // which the line above shows to be a value of it.
@@ -26,6 +27,13 @@ macro_rules! thread_state {
     };
 }
 pub(crate) use thread_state;
+
+/// A type that is `Sync` has this trait twice, so naming `check` for it does not compile.
+pub trait NotSync<Which> {
+    fn check() {}
+}
+impl<T> NotSync<()> for T {}
+impl<T: Sync> NotSync<bool> for T {}
 
 /// A per-thread flag that is set for the length of a scope.
 #[derive(bytemuck::Zeroable)]

@@ -101,7 +101,7 @@ impl<'py> Gil<'py> {
 
     pub fn watch(self, object: Object<'py>) -> Option<Weak> {
         // SAFETY: the object is alive, and no callback is given.
-        self.checked(unsafe { (self.python.api.PyWeakref_NewRef)(object, 0) })
+        self.checked(self.without_gc(|| unsafe { (self.python.api.PyWeakref_NewRef)(object, 0) }))
             .map(|weak| Weak(weak.as_kept()))
     }
 
@@ -131,7 +131,7 @@ impl<'py> Gil<'py> {
             if object.is_class() {
                 return read(object.address(), layout::TYPE_DICT);
             }
-            self.checked((api.PyObject_GenericGetDict)(object, 0))
+            self.checked(self.without_gc(|| (api.PyObject_GenericGetDict)(object, 0)))
                 .inspect(|dict| (api.Py_DecRef)(*dict))
         }
     }

@@ -64,8 +64,9 @@ pub struct Libraries(Vec<(Found, Library)>);
 
 impl Libraries {
     /// Returns the library that contains `address`, and registers it with `unwinder` if it is new.
+    /// # Safety
     /// `address` must be that of a frame of this thread, so that its library stays loaded.
-    pub fn find(
+    pub unsafe fn find(
         &mut self,
         writer: &mut EventWriter<'_>,
         unwinder: &mut Unwinder,
@@ -93,14 +94,14 @@ impl Libraries {
         let mut buffer = [0; MAX_NAME_BYTES];
         let mut name = |text: &[u8]| table::with(writer, |table, writer| table.name(writer, text));
         let path = name(absolute_path(image, &mut buffer))?;
-        let library = Library { base: image.base, path, build_id: name(build_id(image))? };
+        let library = Library { base: image.base(), path, build_id: name(build_id(image))? };
         crate::sys::allocator::push(&mut self.0, (found, library), MAX_LIBRARIES)?;
         let (range, tables) =
             (found.start as u64..found.end as u64, unwinding_tables(image, found.eh_frame_header));
         unwinder.add_module(Module::new(
             String::new(),
             range,
-            image.base as u64,
+            image.base() as u64,
             tables.unwrap_or_default(),
         ));
         Some(library)
@@ -130,7 +131,7 @@ unsafe fn image_of(found: Found) -> Option<Image<'static>> {
                 && offset.saturating_add(count * size_of::<Elf64_Phdr>()) <= PAGE_BYTES;
             (found.start + offset, if is_whole { count } else { 0 })
         };
-        Some(Image { base, path, headers: std::slice::from_raw_parts(headers as *const _, count) })
+        Some(Image::new(base, path, std::slice::from_raw_parts(headers as *const _, count)))
     }
 }
 
@@ -155,7 +156,7 @@ fn build_id(image: Image<'_>) -> &[u8] {
             NoteIterator::new(NativeEndian, Class::ELF64, header.p_align as usize, bytes);
         notes.find_map(|note| if let Note::GnuBuildId(id) = note { Some(id.0) } else { None })
     };
-    let segments = image.headers.iter().filter(|header| header.p_type == libc::PT_NOTE);
+    let segments = image.headers().iter().filter(|header| header.p_type == libc::PT_NOTE);
     segments.filter_map(in_segment).next().unwrap_or_default()
 }
 
@@ -163,7 +164,7 @@ fn unwinding_tables(
     image: Image<'static>,
     header_address: usize,
 ) -> Option<ExplicitModuleSectionInfo<&'static [u8]>> {
-    let header_at = header_address.checked_sub(image.base)? as u64;
+    let header_at = header_address.checked_sub(image.base())? as u64;
     let header = image.bytes_from(header_at)?;
     let &[1, RELATIVE_I32, _, _, a, b, c, d, ..] = header else { return None };
     let frames_at = (header_at + 4).checked_add_signed(i32::from_le_bytes([a, b, c, d]).into())?;

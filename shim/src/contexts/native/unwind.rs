@@ -72,7 +72,8 @@ fn unwind(
     let mut is_whole = true;
     while let Some(frame) = next {
         let address = frame.address_for_lookup() as usize;
-        let Some(library) = libraries.find(writer, unwinder, address) else { break };
+        // SAFETY: the address is that of one of this thread's frames.
+        let Some(library) = (unsafe { libraries.find(writer, unwinder, address) }) else { break };
         if interpreter.is_some_and(|code| code.contains(&address)) {
             break;
         }
