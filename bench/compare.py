@@ -17,7 +17,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from tools import RELEASE, TOOLS, WORKLOADS, launch, prepare, summarize
+from tools import OUR_TOOLS, RELEASE, TOOLS, WORKLOADS, launch, prepare, summarize
 
 PR_SET_CHILD_SUBREAPER = 36
 
@@ -104,7 +104,7 @@ def measure(tool: str, workload: list[str], trace: Path, times_summary: bool) ->
     recorder.finish()
     if job.returncode != 0:
         sys.exit(f"{' '.join(command)} failed with exit code {job.returncode}")
-    if tool in ("memshim", "sampled"):
+    if tool in OUR_TOOLS:
         summary = subprocess.check_output([RELEASE / "memanalyze", trace, "--json", "--top", "0"])
         if json.loads(summary)["lost_events"] or recorder.recorder is None:
             sys.exit("memshim lost events or had no recorder, so its cost would look too low")

@@ -8,7 +8,10 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 RELEASE = HERE.parent / "target" / "release"
-TOOLS = ["bare", "memshim", "sampled", "memray", "heaptrack", "torch.profiler"]
+# The folder of another build, such as the last release, which is then measured as the tool "other".
+OTHER_BUILD = os.environ.get("BENCH_OTHER_BUILD")
+OUR_TOOLS = ["memshim", "sampled", *(["other"] if OTHER_BUILD else [])]
+TOOLS = ["bare", *OUR_TOOLS, "memray", "heaptrack", "torch.profiler"]
 WORKLOADS = ["tiny_ops", "gpt_train", "resnet_train", "malloc_storm"]
 
 
@@ -25,16 +28,20 @@ def prepare(name: str, steps: int | None, folder: Path) -> list[str]:
     return [str(HERE / "workloads" / "call_main.py"), str(library), "4", *allocations]
 
 
+def build_of(tool: str) -> Path:
+    return Path(OTHER_BUILD).resolve() if OTHER_BUILD and tool == "other" else RELEASE
+
+
 def launch(tool: str, workload: list[str], trace: Path) -> tuple[list[str], dict[str, str]]:
     """The command and its environment, with the tool's default settings."""
     unwanted = ("MEMSHIM", "PYTHONDONTWRITEBYTECODE")
     environment = {name: text for name, text in os.environ.items() if not name.startswith(unwanted)}
     environment["OMP_NUM_THREADS"] = "1"
     command = [sys.executable]
-    if tool in ("memshim", "sampled"):
-        shim = str(RELEASE / "libmemshim.so")
+    if tool in OUR_TOOLS:
+        shim = str(build_of(tool) / "libmemshim.so")
         environment.update(LD_PRELOAD=shim, MEMSHIM_OUT=str(trace), MEMSHIM_QUIET="1")
-        environment["MEMSHIM_HEAP"] = "exact" if tool == "memshim" else "sampled"
+        environment["MEMSHIM_HEAP"] = "sampled" if tool == "sampled" else "exact"
     elif tool == "memray":
         command += ["-m", "memray", "run", "--quiet", "--output", str(trace)]
     elif tool == "heaptrack":
@@ -48,6 +55,6 @@ def launch(tool: str, workload: list[str], trace: Path) -> tuple[list[str], dict
 
 def summarize(tool: str, trace: Path) -> list[str] | None:
     """The command that prints the tool's summary."""
-    if tool in ("memshim", "sampled"):
-        return [str(RELEASE / "memanalyze"), str(trace)]
+    if tool in OUR_TOOLS:
+        return [str(build_of(tool) / "memanalyze"), str(trace)]
     return [sys.executable, "-m", "memray", "summary", str(trace)] if tool == "memray" else None

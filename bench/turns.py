@@ -12,9 +12,9 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from tools import WORKLOADS, launch, prepare
+from tools import OUR_TOOLS, WORKLOADS, launch, prepare
 
-TOOLS = ["bare", "memshim", "sampled", "memray"]
+TOOLS = ["bare", *OUR_TOOLS, "memray"]
 
 
 def turn(job: "subprocess.Popen[str]") -> float:

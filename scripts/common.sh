@@ -11,6 +11,25 @@ fail() {
     exit 1
 }
 
+# Installs the programs that the tests run, where there is apt. Elsewhere, see docs/testing.md.
+system_packages() {
+    command -v apt-get >/dev/null || return 0
+    local missing=() package as_root=()
+    for package in build-essential python3-venv chromium golang-go tmux libjemalloc2 \
+        libtcmalloc-minimal4 fonts-dejavu-core runsc qemu-user-static; do
+        # Ubuntu has other names for some, such as libtcmalloc-minimal4t64 and chromium-browser.
+        [[ $'\n'$(dpkg-query --show --showformat '${db:Status-Status}\n' "$package"{,t64,-browser} \
+            2>/dev/null) == *$'\n'installed* ]] || missing+=("$package")
+    done
+    [ ${#missing[@]} -gt 0 ] || return 0
+    echo "Installing what the tests need: ${missing[*]}"
+    [ "$(id -u)" = 0 ] || as_root=(sudo)
+    { "${as_root[@]}" apt-get update --quiet &&
+        "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+            apt-get install --quiet --yes --no-install-recommends "${missing[@]}"; } ||
+        fail "cannot install these packages; install them as root and run this again: ${missing[*]}"
+}
+
 build() {
     command -v cargo >/dev/null || fail "cargo was not found; install a current Rust"
     cargo build --release --locked --target-dir target

@@ -6,6 +6,7 @@ and unit tests do not count. Cargo itself refuses a cycle between crates.
 """
 
 import graphlib
+import itertools
 import re
 import sys
 from collections import defaultdict
@@ -109,7 +110,7 @@ def cycles(crate: dict[RustPath, Module]) -> Iterator[list[str]]:
             graphlib.TopologicalSorter(arrows).prepare()
         except graphlib.CycleError as error:
             circle = error.args[1][::-1]
-            yield [arrows[start][end] for start, end in zip(circle, circle[1:], strict=False)]
+            yield [arrows[start][end] for start, end in itertools.pairwise(circle)]
 
 
 def main(root: Path) -> int:

@@ -26,6 +26,7 @@ from harness import (
     summary,
     table,
     text,
+    wait_for,
 )
 from puppet import Puppet, kill_recorder
 
@@ -118,8 +119,12 @@ def test_a_kill_after_thinning_loses_nothing():
 def test_what_cannot_be_thinned_stops_the_recorder_at_the_limit():
     job = "for index in range(40_000):\n"
     job += "    exec(compile('bytes(600 + index)', str(hash(str(index))) * 2, 'exec'))"
-    done = record(sys.executable, "-c", job, MEMSHIM_MAX_SIZE="1M", MEMSHIM_QUIET=1)
-    (said,) = done.stderr.splitlines()
+    # Only a job that is still there can say it, and an exiting job waits for half a second at most.
+    job += "\nprint(flush=True); input()"
+    with start(sys.executable, "-c", job, MEMSHIM_MAX_SIZE="1M", MEMSHIM_QUIET=1) as process:
+        process.stdout.readline()
+        wait_for(lambda: recorder_of() is None)
+        (said,) = process.communicate("\n")[1].splitlines()
     assert "Raise MEMSHIM_MAX_SIZE" in said
     assert os.path.getsize("trace.bin") <= MIB
     assert summary()["state"] == "unsealed"

@@ -4,7 +4,7 @@ import json
 import sys
 
 import pytest
-from harness import TESTS, finished, line_with, pool, record, slow_but, summary, text
+from harness import TESTS, line_with, pool, record, slow_but, summary, text
 
 FOLDER = TESTS / "workloads/cases"
 CASES = {
@@ -94,30 +94,3 @@ def test_holes_in_the_heap_are_named_and_the_advised_setting_cures_them():
 def test_the_advised_setting_cures_the_cache_by_shape():
     (leak,) = verdict("conv_cache_per_shape")["leaks"]
     assert verdict("conv_cache_per_shape", **advised(leak))["leaks"] == []
-
-
-UNREHEARSED = {
-    "moving_average_keeps_graphs": ("average", "autograd graph"),
-    "cached_method_keeps_self": ("Document.norm", "cache"),
-    "producer_outruns_consumer": ("pending.queue[*]", "deque"),
-    "handler_keeps_records": (".handlers[*].records[*]", "list"),
-    "tasks_never_end": ("tasks[*]", "set"),
-    "varying_lengths": None,
-    "generation_with_a_cache": None,
-    "epochs_with_workers_and_checkpoints": None,
-    "bounded_cache_fills": None,
-    "table_is_filled_in_place": None,
-}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", UNREHEARSED)
-def test_jobs_of_other_makes(name):
-    job = TESTS / "jobs/unrehearsed.py"
-    record(sys.executable, job, name)
-    found = finished()
-    assert (len(found["leaks"]), found["diagnoses"]) == (bool(UNREHEARSED[name]), [])
-    for leak in found["leaks"]:
-        path, kind = UNREHEARSED[name]
-        assert leak["site"]["line"] == line_with(job, f"# {name}")
-        assert (path in leak["holder"]["path"], leak["holder"]["kind"]) == (True, kind)

@@ -113,7 +113,8 @@ def test_the_doctor_reports_what_it_found_and_tried(standin):
     assert re.findall(r"^  no +(\S+).* (\S+)$", report, re.MULTILINE) == [
         ("NCCL,", "MEMSHIM_DRIVER=1")
     ]
-    assert len(re.findall("^  yes ", report, re.MULTILINE)) == 7
+    parts = report.split("\nTORCH ")
+    assert [len(re.findall("^  yes ", part, re.MULTILINE)) for part in parts] == [7, 5]
 
 
 def test_the_doctor_needs_neither_a_gpu_nor_a_python():

@@ -90,4 +90,5 @@ def test_the_gradients_of_a_leaking_line_are_no_part_of_its_leak():
     record(sys.executable, "-c", job, MALLOC_MMAP_THRESHOLD_=65536)
     (leak,) = summary()["leaks"]
     assert leak["tensors"] == 100
-    assert 4e6 <= leak["bytes"] < 8e6, "the gradients are 4 MB, and the BLAS has a buffer there"
+    # The line's heap is left out, since the BLAS has a buffer there whose size depends on the CPU.
+    assert "3.81 MiB of cpu-tensors in 100 tensors" in text(), "with the gradients it is twice that"

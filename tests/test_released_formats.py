@@ -1,11 +1,13 @@
 """A real trace of each released format opens whole, with the figures of the job that made it."""
 
+import pytest
 from harness import MIB, TESTS, by_line, pool, rows, summary, table
 
 
-def test_format_1():
-    """traces/format-1.py made it, on a stand-in GPU, with a sampled heap and a limit of 1M."""
-    trace = TESTS / "traces/format-1.bin"
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_trace_of_each_format(version):
+    """traces/format-1.py made each, on a stand-in GPU, with a sampled heap and a limit of 1M."""
+    trace = TESTS / f"traces/format-{version}.bin"
     found = summary(trace)
     assert (found["state"], found["lost_events"], found["steps"]) == ("complete", 0, 400)
     assert [process["exit_code"] for process in found["processes"]] == [0, 4]

@@ -48,7 +48,7 @@ pub enum Command {
         #[arg(long, value_name = "WHEN", default_value = "peak", value_parser = moment)]
         at: When,
         #[command(flatten)]
-        table: Table,
+        table: TableOptions,
     },
     /// Rank operators by the memory that they leave behind, and by what they need meanwhile
     Ops {
@@ -57,7 +57,7 @@ pub enum Command {
         #[arg(long, value_name = "N")]
         step: Option<u64>,
         #[command(flatten)]
-        table: Table,
+        table: TableOptions,
     },
     /// Show the model as a tree: parameters, shapes, activations and gradients
     Modules {
@@ -66,25 +66,25 @@ pub enum Command {
         #[arg(long, value_name = "N")]
         depth: Option<usize>,
         #[command(flatten)]
-        table: Table,
+        table: TableOptions,
     },
     /// Show each step's peak, and what was alive at its end
     Steps {
         trace: PathBuf,
         #[command(flatten)]
-        table: Table,
+        table: TableOptions,
     },
     /// Show the tree of processes: what each has to itself, and their true total
     Procs {
         trace: PathBuf,
         #[command(flatten)]
-        table: Table,
+        table: TableOptions,
     },
     /// Split each GPU's used memory into tensors, cache, context, other processes and so on
     Gpus {
         trace: PathBuf,
         #[command(flatten)]
-        table: Table,
+        table: TableOptions,
     },
     /// Write a page to explore and to share, the same as Markdown, and all charts
     Report {
@@ -102,7 +102,7 @@ pub enum Command {
         old: PathBuf,
         new: PathBuf,
         #[command(flatten)]
-        table: Table,
+        table: TableOptions,
     },
     /// Exit with 1 unless a run keeps its budget and has no leak
     Check(Check),
@@ -243,7 +243,7 @@ pub struct Run {
 
 /// The options that the summary and every table take.
 #[derive(Args)]
-pub struct Table {
+pub struct TableOptions {
     /// Rows in each table [default: a screenful, and all with --json]
     #[arg(long, value_name = "N")]
     pub top: Option<usize>,
@@ -264,7 +264,7 @@ pub struct Table {
 #[derive(Args)]
 pub struct View {
     #[command(flatten)]
-    pub table: Table,
+    pub table: TableOptions,
     /// Show the whole stack of the site with this number
     #[arg(long, value_name = "K", conflicts_with = "json")]
     pub site: Option<usize>,

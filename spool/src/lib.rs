@@ -3,6 +3,10 @@
 //!
 //! The recorder drains the rings into the trace. [`open`] does the same with whatever the recorder
 //! has not yet written, so a running, a finished and a killed job are all read alike.
+//!
+//! Four modules help a run to start and end: `claim` takes the trace's file name, `preload` builds
+//! the loader's variables, `process` reads /proc, and `statuses` learns how processes ended. `files`
+//! and `process` also run inside the job's hooks.
 
 #![deny(unsafe_code)]
 

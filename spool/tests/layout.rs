@@ -20,7 +20,7 @@ use memshim_trace::steps::StepSource;
 use serde::de::DeserializeOwned;
 
 /// Add a row for each new layout, and never change one.
-const FINGERPRINTS: [(u32, u32); 1] = [(3, 0)];
+const FINGERPRINTS: [(u32, u32); 1] = [(3, 3_935_029_090)];
 
 fn one_of_each_event() -> Vec<Event<'static>> {
     let (address, size, context, thread) = (0x1000, 2, ContextId(3), ThreadToken(4));

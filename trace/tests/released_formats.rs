@@ -355,10 +355,5 @@ fn every_record_of_format_1_reads_as_it_was_written() {
 
 #[test]
 fn every_record_of_format_2_reads_as_it_was_written() {
-    memshim_trace::file::Writer::create(
-        std::fs::File::create("tests/format-2-records.bin").unwrap(),
-    )
-    .append(&format_2())
-    .unwrap(); // ONCE
     assert_eq!(read(include_bytes!("format-2-records.bin")), format_2());
 }

@@ -1,7 +1,7 @@
 //! Findings: what is wrong with a job, and what could not be determined.
 //!
 //! Each kind of finding has a file here that implements [`Kind`], and a line in the `kinds!` table
-//! below. Every output shows the same list of findings, worst first.
+//! below. The outputs that list findings all take this one list, which has the worst first.
 
 mod kind;
 

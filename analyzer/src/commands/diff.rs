@@ -8,13 +8,13 @@ use memshim_analysis::views::diff::Diff;
 use memshim_analysis::{Filter, Summary};
 
 use super::{input, output, progress};
-use crate::cli::Table;
+use crate::cli::TableOptions;
 use crate::pages;
 use crate::render::svg::Charts;
 
 const DEFAULT_ROWS: usize = 15;
 
-pub fn diff(paths: [&Path; 2], table: &Table) -> anyhow::Result<()> {
+pub fn diff(paths: [&Path; 2], table: &TableOptions) -> anyhow::Result<()> {
     if table.pid.is_some() {
         bail!(
             "two runs have no pid in common\n\

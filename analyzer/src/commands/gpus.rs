@@ -7,11 +7,11 @@ use memshim_analysis::json::gpus::GpuRow;
 use memshim_analysis::{gpu_usage, json};
 
 use super::{input, output};
-use crate::cli::Table;
+use crate::cli::TableOptions;
 use crate::pages;
 use crate::render::svg::Charts;
 
-pub fn gpus(path: &Path, table: &Table) -> anyhow::Result<()> {
+pub fn gpus(path: &Path, table: &TableOptions) -> anyhow::Result<()> {
     let trace = input::trace(path, table.pid)?;
     let (mut gpus, warnings) = (gpu_usage::of(&trace, table.pid), Warnings::of(&trace));
     gpus.truncate(table.top.unwrap_or(usize::MAX));

@@ -6,14 +6,14 @@ use memshim_analysis::caveats::Warnings;
 use memshim_analysis::resident::tree::Tree;
 
 use super::{input, output};
-use crate::cli::Table;
+use crate::cli::TableOptions;
 use crate::pages;
 use crate::render::svg::Charts;
 use memshim_analysis::json::procs::Processes;
 
 const DEFAULT_ROWS: usize = 40;
 
-pub fn procs(path: &Path, table: &Table) -> anyhow::Result<()> {
+pub fn procs(path: &Path, table: &TableOptions) -> anyhow::Result<()> {
     let trace = input::trace(path, table.pid)?;
     let (tree, warnings) = (Tree::of(&trace), Warnings::of(&trace));
     let shown = tree.largest(

@@ -11,7 +11,7 @@ use memshim_analysis::tensors::step_detail::StepDetail;
 use memshim_analysis::tensors::{SelectedProgram, modules, operators, step_detail, steps};
 
 use super::{input, output, progress};
-use crate::cli::Table;
+use crate::cli::TableOptions;
 use crate::pages::tensors::TensorPages;
 use crate::render::svg::{self, Charts};
 use memshim_analysis::json::{Table as JsonTable, tensors as json};
@@ -28,7 +28,7 @@ pub enum Question {
     Steps,
 }
 
-pub fn answer(path: &Path, question: &Question, table: &Table) -> anyhow::Result<()> {
+pub fn answer(path: &Path, question: &Question, table: &TableOptions) -> anyhow::Result<()> {
     if let Some(kind) =
         table.pool.filter(|kind| !kind.holds_tensors() && !matches!(question, Question::Steps))
     {

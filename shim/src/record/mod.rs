@@ -1,4 +1,4 @@
-//! Turns what a probe has seen into events. A new hook needs only the functions listed here.
+//! Turns what a probe has seen into events. A hook records through the functions listed here.
 
 mod blocks;
 mod fast_path;

@@ -27,8 +27,8 @@ static LIVE: ProcessLocal<Mutex<Map<usize, PoolKind>>> = ProcessLocal::new();
 
 /// Returns the number of bytes until the next sample. Uneven gaps keep samples from falling in step
 /// with a loop.
-pub fn next_gap(chance: u64) -> u64 {
-    let mixed = (chance ^ chance >> 29).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+pub fn next_gap(seed: u64) -> u64 {
+    let mixed = (seed ^ seed >> 29).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     SAMPLE_BYTES / 2 + (mixed >> 32) % SAMPLE_BYTES
 }
 
@@ -39,7 +39,7 @@ pub fn may_be_sample(address: usize) -> bool {
 
 /// Updates the count and the filter's bit for `address`. Call it with `LIVE` locked. A count that
 /// has reached its maximum stays there.
-fn count(address: usize, change: i8) {
+fn adjust_count(address: usize, change: i8) {
     if let Some(count) =
         COUNTS.get(FILTER.place(address)).filter(|count| count.load(Relaxed) < u8::MAX)
     {
@@ -57,13 +57,14 @@ pub fn has(recording: &'static Recording, address: usize) -> bool {
     may_be_sample(address) && run::while_busy(|| lock(recording).contains_key(&address))
 }
 
-/// Adds a sample to the set. Returns false if there is no room.
+/// Adds a sample to the set. Returns false if there is no room. Like [`remove`], it must be called
+/// with the thread marked busy, as it is while it writes an event.
 pub fn add(recording: &'static Recording, kind: PoolKind, address: usize) -> bool {
     let _errno = errno::Keep::new();
     let mut all = lock(recording);
     let has_room = allocator::reserve(&mut all, usize::MAX).is_some();
     if has_room && all.insert(address, kind).is_none() {
-        count(address, 1);
+        adjust_count(address, 1);
     }
     has_room
 }
@@ -76,7 +77,7 @@ pub fn remove(recording: &'static Recording, kind: PoolKind, address: usize) -> 
     let was_one = all.get(&address) == Some(&kind);
     if was_one {
         all.remove(&address);
-        count(address, -1);
+        adjust_count(address, -1);
     }
     was_one
 }

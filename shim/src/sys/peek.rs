@@ -18,17 +18,17 @@ pub unsafe fn read<T>(address: usize, offset: usize) -> T {
 /// Whether the word at `address` can be read. The kernel does the reading, so no signal is raised.
 /// Under an emulator that skips that read, nothing counts as readable.
 pub fn is_readable(address: usize) -> bool {
-    static TRIES: AtomicBool = AtomicBool::new(false);
+    static PROBING_WORKS: AtomicBool = AtomicBool::new(false);
     let error_for = |address: usize| {
         // SAFETY: the kernel copies the set in before it refuses the invalid action.
         unsafe { libc::syscall(libc::SYS_rt_sigprocmask, !0, address, 0usize, 8usize) };
         std::io::Error::last_os_error().raw_os_error()
     };
     let _errno = crate::sys::errno::Keep::new();
-    if !TRIES.load(Relaxed) {
-        TRIES.store(error_for(UNMAPPABLE) == Some(libc::EFAULT), Relaxed);
+    if !PROBING_WORKS.load(Relaxed) {
+        PROBING_WORKS.store(error_for(UNMAPPABLE) == Some(libc::EFAULT), Relaxed);
     }
-    TRIES.load(Relaxed) && address != 0 && error_for(address) == Some(libc::EINVAL)
+    PROBING_WORKS.load(Relaxed) && address != 0 && error_for(address) == Some(libc::EINVAL)
 }
 
 /// Returns the word at `address + offset`, or `None` if that is misaligned or not mapped.

@@ -65,7 +65,8 @@ pub struct Blocks {
 }
 
 impl Blocks {
-    /// Whether parts of this kind's blocks can be released.
+    /// Whether parts of this kind's blocks can be released. A new block of such a kind also
+    /// replaces whatever it overlaps.
     #[inline]
     pub fn has_ranges(kind: PoolKind) -> bool {
         matches!(kind, PoolKind::Mmap | PoolKind::CudaReserved | PoolKind::Pinned)

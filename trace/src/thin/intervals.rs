@@ -93,7 +93,7 @@ fn join(earlier: Option<Merged>, later: Merged) -> Merged {
 
 impl Merged {
     fn has_room(&self, later: &Self, plan: &Plan) -> bool {
-        self.weight.saturating_add(later.weight) <= plan.weight
+        self.weight.saturating_add(later.weight) <= plan.max_weight
     }
 
     fn close(mut self, is_reduced: bool) -> Interval {

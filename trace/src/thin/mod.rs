@@ -1,8 +1,10 @@
 //! Rewrites a trace with less detail, to keep it under its size limit.
 //!
-//! Totals, peaks with their contents, floors and what is alive stay exact. Thinning gives up, from
-//! mildest to harshest: resolution in time, the middle of the tensor log, and the stacks of
-//! programs that have ended. Every pass streams, so its memory does not grow with the file.
+//! Each pool's totals and peak stay exact. So do the peak's contents, the floors and what is alive,
+//! except in a *reduced* program, which has ended and has lost its stacks. Thinning gives up, from
+//! mildest to harshest: resolution in time, older details (the middle of the tensor log, the
+//! collector's records, the segments of out-of-memory errors), and those stacks. Every pass streams,
+//! so its memory grows with the programs, contexts and log sections, but not with the intervals.
 
 mod downsampler;
 mod intervals;
@@ -12,7 +14,7 @@ use std::io::{self, Read, Write};
 
 use downsampler::Downsampler;
 use intervals::Merger;
-use stats::{Plan, TraceStats};
+use stats::{HARSHEST, Plan, TraceStats};
 
 use crate::Map;
 use crate::file::{Reader, Writer};
@@ -20,14 +22,12 @@ use crate::gpu::GpuRecord;
 use crate::record::{IntervalEnd, ProgramId, Record};
 use crate::resident::Resident;
 
-/// The harshest level of thinning. Each level keeps half as much as the one before.
-const HARSHEST: u32 = 6;
-
 /// Writes a thinned copy of `input`, and returns the writer, positioned at the end of the copy.
 ///
 /// The harshest level shows how much room can be freed under `limit_bytes`. The gentlest level that
 /// frees three fifths of that room is chosen. There are several passes, so each call of `input` or
-/// `output` must return a stream that starts from the beginning.
+/// `output` must return a stream that starts from the beginning. If even the harshest level
+/// does not fit, the copy is longer than `limit_bytes`.
 pub fn thin<R: Read, W: Write>(
     input: impl Fn() -> io::Result<R>,
     output: impl Fn() -> io::Result<W>,

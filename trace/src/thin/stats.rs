@@ -11,6 +11,9 @@ use crate::pool::Pool;
 use crate::record::{ExitKind, IntervalEnd, Record};
 use crate::steps::{StepSource, Tally};
 
+/// The harshest level of thinning. Each level keeps half as much as the one before.
+pub const HARSHEST: u32 = 6;
+
 /// At level 0, the gentlest, a program keeps about this many intervals at most.
 const POINTS: u64 = 4096;
 
@@ -50,7 +53,7 @@ pub struct Plan {
     pub is_reduced: bool,
     pub source: Option<StepSource>,
     /// The most that a merged interval may weigh.
-    pub weight: u64,
+    pub max_weight: u64,
     /// The numbers of the intervals that hold a pool's peak, counted from 1.
     pub peak_intervals: Vec<u64>,
     /// For each section of the tensor log, whether it is kept.
@@ -75,7 +78,7 @@ impl TraceStats {
     }
 
     /// Returns each program's plan, and the length of a time bucket for the machine's samples.
-    pub fn plan(&self, level: u32, aim_bytes: u64) -> (Vec<Plan>, u64) {
+    pub fn plan(&self, level: u32, spare_bytes: u64) -> (Vec<Plan>, u64) {
         let root = self.programs.first().map(|root| root.pid);
         let mut ended: Vec<_> = (self.programs.iter().enumerate())
             .filter(|(_, program)| program.ending.is_some() && Some(program.pid) != root)
@@ -94,7 +97,7 @@ impl TraceStats {
         ended.iter().rev().skip(whole).for_each(|(index, _)| is_reduced[*index] = true);
 
         let long_logs = self.programs.iter().filter(|program| program.sections.len() > 1).count();
-        let log_bytes = (aim_bytes >> level) / long_logs.max(1) as u64;
+        let log_bytes = (spare_bytes >> level) / long_logs.max(1) as u64;
         let plans = (self.programs.iter().zip(is_reduced))
             .map(|(program, is_reduced)| program.plan(level, is_reduced, log_bytes));
         let last_ns = self.programs.iter().map(|program| program.last_ns).max().unwrap_or(0);
@@ -145,7 +148,7 @@ impl Program {
         Plan {
             is_reduced,
             source: self.ticks.best().filter(|_| !is_reduced),
-            weight: match self.intervals {
+            max_weight: match self.intervals {
                 _ if is_reduced => u64::MAX,
                 few if few <= points => 0,
                 _ => self.weight / points * 2,
@@ -177,7 +180,7 @@ impl Program {
             self.sections.iter().rposition(|(at_ns, _)| *at_ns < peak.at_ns).unwrap_or(0)
         });
         let beside = peaks.clone().flat_map(|at| [at.saturating_sub(1), (at + 1).min(last)]);
-        let needed = [last].into_iter().chain(peaks.filter(|_| level < 6));
+        let needed = [last].into_iter().chain(peaks.filter(|_| level < HARSHEST));
         let needed = needed.chain([0].into_iter().filter(|_| level < 5));
         let mut stays = vec![false; self.sections.len()];
         needed.chain(beside.filter(|_| level < 3)).for_each(|at| stays[at] = true);

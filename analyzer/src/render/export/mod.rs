@@ -1,4 +1,4 @@
-//! Findings in the formats of other tools: a file for each.
+//! Writes a trace in the formats of other tools, with a file for each format.
 
 pub mod csv;
 pub mod folded;

@@ -10,7 +10,7 @@ use crate::sys::thread_state::thread_state;
 /// The stack space that unwinding may need. A thread with less left gets no native stack.
 const ROOM_BYTES: usize = 32 << 10;
 
-/// No frame is assumed to be larger than this.
+/// An address that lies this far above the known pages is refused without probing.
 const FARTHEST_BYTES: usize = 16 << 20;
 
 /// The pages around the stack pointer that are known to be mapped. At first the range is empty.
@@ -23,7 +23,8 @@ pub struct Stack {
 thread_state!(pub fn own() -> &Stack = "memshim_stack");
 
 impl Stack {
-    /// Whether enough stack is left for unwinding. Call it before [`Self::word`].
+    /// Whether enough stack is left for unwinding. It also moves the known range to the stack that
+    /// is in use, so call it before [`Self::word`].
     pub fn has_room(&self) -> bool {
         let here = 0u8;
         let page = (&raw const here).addr() & !(PAGE_BYTES - 1);
@@ -49,7 +50,8 @@ impl Stack {
             self.end.set(self.end.get() + PAGE_BYTES);
         }
         // SAFETY: the word is aligned and lies in pages that were mapped without a gap up from the
-        // stack pointer, and any bits are a valid number.
+        // stack pointer, and any bits are a valid number. Those pages are trusted to stay mapped
+        // while the stack pointer is among them.
         Some(unsafe { peek::read(address, 0) })
     }
 }

@@ -18,7 +18,8 @@ use crate::sys::symbols::c_name;
 /// The status for a program that has found our hook by name, when no runtime is loaded.
 const NO_RUNTIME: Status = cudaError::cudaErrorInsufficientDriver as Status;
 
-/// Defines a hook under each of the names. In `$body`, `$real` makes the real call.
+/// Defines a hook under each of the names. In `$body`, `$real` makes the real call. At most five
+/// arguments may be passed in registers, since the sixth register takes the caller's address.
 ///
 /// A body runs in an `unsafe` block. It may use a result pointer only after a success, when the
 /// runtime has written through it.
