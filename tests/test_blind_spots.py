@@ -130,6 +130,6 @@ def test_under_gvisor_the_leak_is_found_and_the_missing_figures_are_named():
 
 def test_under_qemu_the_recorder_starts():
     emulator = [shutil.which("qemu-x86_64-static"), "-E", f"LD_PRELOAD={SHIM}"]
-    run(*emulator, compiled("endings.c"), "none", check=False)
+    assert "killed" not in run(*emulator, compiled("endings.c"), "none", check=False).stderr
     found = finished()
     assert (found["live"][0]["bytes"], found["processes"][0]["exit_code"]) == (MIB, 99)

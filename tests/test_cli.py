@@ -116,9 +116,16 @@ def test_a_gzipped_trace_opens_from_a_file_and_from_a_pipe(trace):
 
 
 def test_half_a_trace_gives_what_happened_until_then(trace):
-    Path("cut").write_bytes(trace.read_bytes()[:-700])
-    kept_bytes, _ = by_line(rows(summary("cut"), "live", "heap"))[4]
-    assert 0 < kept_bytes < by_line(rows(summary(), "live", "heap"))[4][0]
+    def kept_bytes(length):
+        Path("cut").write_bytes(whole[:length])
+        found = summary("cut")
+        return sum(row["bytes"] for row in found["live"] if (row["site"] or {}).get("line") == 4)
+
+    # Where the frames end depends on the job's timing, so the trace is cut in many places.
+    whole = trace.read_bytes()
+    kept = [kept_bytes(length) for length in range(len(whole) - 4000, len(whole) + 1, 100)]
+    assert kept == sorted(kept)
+    assert any(0 < part < 200 * 50_000 for part in kept)
 
 
 def test_damage_is_reported_with_its_place(trace):

@@ -29,7 +29,7 @@ def recorded(name):
         with tarfile.open(ARCHIVE) as archive:
             archive.extractall(folder, filter="data")
 
-    return summary(built_once("corpus", [ARCHIVE], unpack) / f"{name}.bin", "--top", "0")
+    return summary(built_once("corpus", [ARCHIVE], unpack) / f"{name}.bin", "--top", "5")
 
 
 def run_again(name):

@@ -78,7 +78,7 @@ def test_perfetto_has_counters_steps_and_findings(planted):
     assert peak == pool(summary(planted), "cpu-tensors")["peak_bytes"]
     assert [event.name for event in tracks["steps"][::2]] == [f"step {n}" for n in range(1, 101)]
     assert {event.type for event in tracks["steps"][1::2]} == {TrackEvent.TYPE_SLICE_END}
-    assert any(f"leak: planted.py:{LEAKS}" in event.name for event in tracks["findings"])
+    assert any(f"Leak at planted.py:{LEAKS}" in event.name for event in tracks["findings"])
 
 
 def test_pprof_has_the_peak_and_the_end_by_line(planted):

@@ -186,7 +186,7 @@ def test_the_page_of_a_trace_with_a_crowd_of_long_names_stays_small(visit):
 def test_any_trace_gets_a_report_and_no_file_of_the_users_is_lost(visit, planted):
     text("report", planted, "-o", "report")
     record("true")
-    assert visit("trace.bin").locator("h1").inner_text() == "Too short"
+    assert visit("trace.bin").locator("h1").inner_text() == "Too short to find leaks"
     assert sorted(path.name for path in Path("report").iterdir()) == ["index.html", "report.md"]
     Path("index.html").write_text("my site")
     done = run(MEMANALYZE, "report", planted, "-o", ".", check=False)

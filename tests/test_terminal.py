@@ -48,7 +48,8 @@ def test_watch_follows_a_job_to_its_end_and_gives_the_terminal_back(tmux, standi
         screen = tmux.shows(r"running.*Growing now[^\n]*\n[^\n]*\n[^\n]*job.py:8 .*").string
         assert re.search(r"cpu-tensors +[\d.]+ MiB +[\d.]+ MiB +▁", screen)
         assert re.search(rf"│ *{job.pid} +\d+ MiB.*\n│ *\d+ .*   python job.py", screen)
-        assert re.search(r"Stand-in GPU.* 1.00 KiB +2.00 MiB", screen)
+        # A screen can also fall within a call of the model, which has tensors of its own.
+        tmux.shows(r"Stand-in GPU[^\n]* 1.00 KiB +2.00 MiB")
         assert r"# \u{1b}[2J" in screen
         assert "job.py:2" not in screen
 

@@ -23,7 +23,10 @@ pub struct ProcessKey {
 
 impl ProcessKey {
     pub fn own() -> io::Result<Self> {
-        Stat::read("self").map(|stat| stat.key)
+        // QEMU makes up a program's own stat file, with another start time than other processes
+        // see. It leaves that of the first thread alone, which has the same pid and start time.
+        let key @ Self { pid, .. } = Stat::read("self")?.key;
+        Ok(Stat::read(format_args!("{pid}/task/{pid}")).map_or(key, |stat| stat.key))
     }
 
     pub fn is_alive(self) -> bool {
