@@ -18,7 +18,6 @@ import pytest
 from harness import (
     MEMANALYZE,
     SHIM,
-    by_line,
     compiled,
     environment,
     record,
