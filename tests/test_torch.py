@@ -42,7 +42,9 @@ def test_the_logger_leak_is_the_first_suspect():
     assert leak["holder"] == {"path": "logger.history[*]", "kind": "deque", "function": "main"}
     live = rows(found, "live", "heap") + rows(found, "live", "python")
     held = sum(row["bytes"] for row in live if row["site"] == leak["site"])
-    assert leak["bytes"] == held, "tensor data is part of the heap, and counts once"
+    # A sampled Python object can die between the end of the loop and the end of the script.
+    samples, rest = divmod(leak["bytes"] - held, 32 << 10)
+    assert (rest, 0 <= samples <= 2) == (0, True), "tensor data is in the heap, and counts once"
     assert leak["bytes_per_step"] == pytest.approx(held / 200, rel=0.02)
     assert (len(found["leaks"]), found["diagnoses"]) == (1, [])
 
