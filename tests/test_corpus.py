@@ -9,7 +9,7 @@ from test_cases import CASES
 
 ARCHIVE = TESTS / "corpus/traces.tar.xz"
 
-# Jobs that were written without a look at the analysis: the holder's path and kind, if they leak.
+# For each job of jobs/unrehearsed.py: the holder's path and kind, if it leaks.
 UNREHEARSED = {
     "moving_average_keeps_graphs": ("average", "autograd graph"),
     "cached_method_keeps_self": ("Document.norm", "cache"),
